@@ -1,0 +1,57 @@
+"""Reading a mask in any of the forms that people store one."""
+
+from typing import Literal
+
+import numpy as np
+
+from softmaxkit import dtypes, tiles
+from softmaxkit.dtypes import BOOL, Array
+from softmaxkit.errors import InputError
+from softmaxkit.sources import Mapped, Source
+
+MaskKind = Literal["keep", "additive"]
+HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
+
+
+def kind_of(source: Source) -> MaskKind:
+    """The kind that the first non-zero value shows. Floats that are all zero are additive: nothing is padded."""
+    if source.dtype.kind in "bu":
+        return "keep"
+    for region in tiles.scan(source):
+        values = source.read(region)
+        nonzero = values != 0
+        if nonzero.any():
+            return "additive" if float(values.flat[nonzero.argmax()]) < 0 else "keep"
+    return "additive" if dtypes.is_float(source.dtype) else "keep"
+
+
+def as_keep(source: Source, kind: MaskKind, invert: bool = False) -> Source:
+    """The mask as booleans that are true where an entry is kept. Reading it refuses values of another kind."""
+    if source.dtype.kind not in "biu" and not dtypes.is_float(source.dtype):
+        raise InputError(f"a mask can't hold {dtypes.name_of(source.dtype)}", operand="mask")
+    if source.dtype == BOOL and kind == "keep":
+        return Mapped(source, BOOL, np.logical_not) if invert else source
+
+    def convert(values: Array) -> Array:
+        zero, other = _split(values, kind)
+        if np.count_nonzero(zero) + np.count_nonzero(other) != values.size:
+            raise _not_a_mask(values[~(zero | other)][0], kind)
+        return np.asarray(zero if (kind == "additive") != invert else other)
+
+    return Mapped(source, BOOL, convert)
+
+
+def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
+    """Where the mask is zero, and where it has its kind's other value."""
+    if values.dtype not in (dtypes.F16, dtypes.BF16):
+        return values == 0, values == 1 if kind == "keep" else values <= np.float32(HIGHEST_FILL)
+    # NumPy compares 16-bit floats one at a time, and their bits a vector at a time.
+    bits = values.view(np.uint16)
+    one, fill, lowest = np.array([1, HIGHEST_FILL, -np.inf], values.dtype).view(np.uint16)
+    return (bits & 0x7FFF) == 0, bits == one if kind == "keep" else (bits >= fill) & (bits <= lowest)
+
+
+def _not_a_mask(value: float, kind: MaskKind) -> InputError:
+    allowed = "0 and 1" if kind == "keep" else f"0 and values of {HIGHEST_FILL:g} and below"
+    reason = f"the mask holds {float(value):g}, but one read as {kind} has only {allowed}"
+    return InputError(f"{reason}, and other values are a bias", {"bias": ...}, operand="mask")

@@ -1,0 +1,1 @@
+"""Generates, caches and runs fused vector kernels. `formulas` holds the mathematics."""

@@ -1,0 +1,86 @@
+"""Chooses a problem's memory pattern and blocks. These fix the order of every sum, so tiles inherit them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from softmaxkit.native.variant import Pattern, ramp_name
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Shape
+
+Strides = dict[str, Shape]
+
+LONGEST_SHORT_ROW = 40  # beyond this, a horizontal sum per row costs less than transposing
+MOST_INTERLEAVED = 15
+LEAST_INTERLEAVED_ENTRIES = 128  # fewer don't repay a unit's fixed cost
+BLOCK_STEPS: dict[Pattern, int] = {"rows": 16384, "short": 16384, "columns": 512}
+
+
+class Arrangement(NamedTuple):
+    pattern: Pattern
+    run_axes: Shape  # reduced axes that make one stretch with one stride
+    segment_axes: Shape  # the other reduced axes
+    thin_axes: Shape  # axes inside the run, whose rows interleave
+    block: int  # steps
+    grain: Shape  # the shape of a block, across all rows that interleave
+
+
+def strides_of(problem: Problem) -> Strides:
+    """Of everything that a kernel walks. A saved output already has its bias and sinks in it."""
+    unused = () if problem.takes_logits else ("bias", "sinks")
+    strides = {name: operand.strides for name, operand in problem.operands.items() if name not in unused}
+    return strides | {ramp_name(name): ramp.steps for name, ramp in problem.ramps.items()}
+
+
+def coalesce(axes: Iterable[int], shape: Shape, strides: Iterable[Shape]) -> list[Shape]:
+    """`axes` in groups that each act as one axis for all of `strides`."""
+    walkers, groups = list(strides), list[Shape]()
+    for axis in axes:
+        if groups and all(own[groups[-1][-1]] == own[axis] * shape[axis] for own in walkers):
+            groups[-1] += (axis,)
+        else:
+            groups.append((axis,))
+    return groups
+
+
+def extent(axes: Sequence[int], shape: Shape) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def arrange(problem: Problem, lanes: int) -> Arrangement:
+    """Ignores `out`, so that where the result goes can't change its bits."""
+    shape = problem.shape
+    strides = [own for name, own in strides_of(problem).items() if name not in ("out", "totals", "partials")]
+    moving = [axis for axis in problem.order if shape[axis] > 1]
+    reduced = [axis for axis in moving if axis in problem.axes]
+    run = coalesce(reduced, shape, strides)[-1] if reduced else ()
+    inside = coalesce(moving[moving.index(run[-1]) + 1 :], shape, strides) if run else []
+    pattern, thin = _choose_pattern(problem, run, inside, lanes)
+    run, grain = _cut_blocks(run, shape, BLOCK_STEPS[pattern] // extent(thin, shape))
+    block = extent(run, grain)
+    grain = tuple(shape[axis] if axis in thin else length for axis, length in enumerate(grain))
+    return Arrangement(pattern, run, tuple(axis for axis in reduced if axis not in run), thin, block, grain)
+
+
+def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: int) -> tuple[Pattern, Shape]:
+    steps = extent(run, problem.shape)
+    if not inside:
+        return ("short" if steps <= LONGEST_SHORT_ROW else "rows"), ()
+    width, x = extent(inside[-1], problem.shape), problem.operands["x"]
+    dense = len(inside) == 1 and x.strides[run[-1]] == width * x.strides[inside[-1][-1]]
+    if dense and width <= MOST_INTERLEAVED and width * steps >= LEAST_INTERLEAVED_ENTRIES:
+        return "rows", inside[-1]
+    if 2 * width > lanes:
+        return "columns", ()
+    return ("short" if steps < LEAST_INTERLEAVED_ENTRIES else "rows"), ()
+
+
+def _cut_blocks(run: Shape, shape: Shape, steps: int) -> tuple[Shape, Shape]:
+    """The run's axes from the one that blocks cut, and a block's shape. A box, so that a tile can hold it."""
+    grain, room = [1] * len(shape), 1 << steps.bit_length() - 1
+    for position, axis in reversed(list(enumerate(run))):
+        grain[axis] = min(shape[axis], room)
+        if shape[axis] > room:
+            return run[position:], tuple(grain)
+        room //= shape[axis]
+    return run, tuple(grain)

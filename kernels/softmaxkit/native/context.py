@@ -1,0 +1,140 @@
+"""What every part of one kernel's generator shares: the function, its frame, and the state of its rows.
+
+A *run* is the innermost stretch of a row with one stride, and a *block* is a piece of a run. A *unit* is a
+group of whole rows that one thread takes through every pass. A *patch* is some *steps* along some rows.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from softmaxkit.native import formulas
+from softmaxkit.native.builder import INDEX, POINTER, Function, Term, Type, Value, minimum, select
+from softmaxkit.native.conversions import ELEMENTS
+from softmaxkit.native.elementary import Elementary
+from softmaxkit.native.reductions import Reduction
+from softmaxkit.native.target import Target
+from softmaxkit.native.variant import CALL_FIELDS, FIELD_BYTES, FLOAT_FIELDS, STATE_BYTES, Variant
+
+Cursor = dict[str, Value]  # where each walker stands
+
+
+def vector_lanes(compute: str, target: Target) -> int:
+    """At least 4, the size of the squares that patches are transposed in."""
+    return max(4, 8 * target.vector_bytes // Type(ELEMENTS[compute]).bits)
+
+
+class Unit(NamedTuple):
+    cursor: Cursor
+    rows: Value  # 0 while a pipeline fills or drains
+    state: Value
+    stash: Value
+
+
+class Duty(NamedTuple):
+    """One pass over one unit."""
+
+    number: int
+    unit: Unit
+
+
+class Block(NamedTuple):
+    number: Value
+    length: Value
+    offsets: dict[str, Term]
+
+
+class Context:
+    def __init__(self, variant: Variant, target: Target) -> None:
+        self.variant, self.target = variant, target
+        self.code = Function("kernel", POINTER, POINTER, POINTER, INDEX)
+        self.frame, self.scratch, self.queue, self.thread = self.code.arguments
+        self.passes = formulas.passes(variant.formula)
+        self.walkers = {walker.name: walker for walker in variant.walkers}
+        self.element = ELEMENTS[variant.formula.compute]
+        self.size = Type(self.element).bits // 8
+        self.lanes = vector_lanes(variant.formula.compute, target)
+        self.math = Elementary(self.element, variant.formula.precision, target.fma)
+        self.only_block: Value | None = None  # a stage works on one block at a time
+        self.first_readers: dict[str, int] = {}  # the pass that brings each operand into the cache
+        self._frame_fields = [*CALL_FIELDS, *self.walkers, *FLOAT_FIELDS, *variant.constant_fields()]
+        self._loaded: dict[str, Value] = {}
+        self._state_fields: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        """A number or address from the frame."""
+        if name not in self._loaded:
+            is_address = name == "shared" or (name in self.walkers and self.walkers[name].dtype != "")
+            type = POINTER if is_address else Type("double") if name in FLOAT_FIELDS else INDEX
+            with self.code.at_entry():
+                value = (self.frame + 8 * self._frame_fields.index(name)).load(type)
+                self._loaded[name] = value.cast(self.element) if type.is_float else value
+        return self._loaded[name]
+
+    def is_last(self, duty: Duty) -> bool:
+        return duty.number == len(self.passes) - 1
+
+    def reductions(self, duty: Duty) -> dict[str, Reduction]:
+        return self.passes[duty.number].reductions
+
+    def strides(self, name: str) -> tuple[Value, Value]:
+        """A walker's strides along a row and across rows."""
+        walker = self.walkers[name]
+        step = self[f"{name}.step"] if walker.step is None else self.code.value(walker.step)
+        return step, self[f"{name}.lane"] if walker.lane is None else self.code.value(walker.lane)
+
+    def advance(self, cursor: Cursor, block: Block, step: Term = 0, row: Term = 0) -> Cursor:
+        """From a unit's first entry to a step of a block, in one of its rows."""
+        moved = {}
+        for name, start in cursor.items():
+            along, across = self.strides(name)
+            moved[name] = start + (across * row + block.offsets.get(name, 0)) + along * step
+        return moved
+
+    def unravel(self, number: Value, kind: str, count: int) -> list[Value]:
+        """`number` as an index on the frame's axes `kind`0, `kind`1, ..., of which the last is fastest."""
+        index = []
+        for axis in reversed(range(count)):
+            index.append(number % self[f"{kind}{axis}"] if axis else number)
+            number = number // self[f"{kind}{axis}"]
+        return index[::-1]
+
+    def offset(self, name: str, kind: str, index: list[Value]) -> Value:
+        terms = (position * self[f"{name}.{kind}{axis}"] for axis, position in enumerate(index))
+        return sum(terms, start=self.code.value(0))
+
+    @contextmanager
+    def blocks(self) -> Iterator[Block]:
+        """A loop over the blocks of a row, in the order that their results are merged."""
+        if self.only_block is not None:
+            yield self._block(self.only_block)
+        elif not self.variant.blocked:
+            yield Block(self.code.value(0), self["run"], {})
+        else:
+            with self.code.loop(0, self["blocks"]) as number:
+                yield self._block(number)
+
+    def _block(self, number: Value) -> Block:
+        segment = self.unravel(number // self["blocks_per_run"], "segment", self.variant.segment_axes)
+        start = (number % self["blocks_per_run"] if segment else number) * self["block"]
+        offsets: dict[str, Term] = {
+            name: start * self.strides(name)[0] + self.offset(name, "segment", segment) for name in self.walkers
+        }
+        return Block(number, minimum(self["block"], self["run"] - start), offsets)
+
+    def field(self, unit: Unit, name: str, row: Term) -> Value:
+        """The address of a row's value in the unit's state."""
+        offset = FIELD_BYTES * self._state_fields.setdefault(name, len(self._state_fields))
+        assert offset < STATE_BYTES
+        return unit.state + (self.code.value(row) * self.size + offset)
+
+    def record(self, duty: Duty, name: str, block: Block, row: Term, partial: Value) -> None:
+        """Merge a block's result for some rows into their totals."""
+        total = self.field(duty.unit, name, row)
+        if self.variant.blocked and not self.variant.staged:
+            reduction, carry = self.reductions(duty)[name], self.field(duty.unit, f"{name} carry", row)
+            first = block.number.equals(0)
+            before = select(first, reduction.identity, total.load(partial.type))
+            partial, left = reduction.merge(before, select(first, 0.0, carry.load(partial.type)), partial)
+            carry.store(left)
+        total.store(partial)

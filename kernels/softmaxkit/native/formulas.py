@@ -1,0 +1,181 @@
+"""The mathematics of the native kernels: passes over a row, each a reduction, and a last that writes.
+
+Nothing here knows how memory is laid out. `at` is a patch of entries, or in a `finish` a vector of rows.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from softmaxkit.native.builder import Term, Value, clamp, maximum, select
+from softmaxkit.native.elementary import Shift
+from softmaxkit.native.reductions import ANY_BIT, COMPENSATED_SUM, MAXIMUM, SUM, Reduction
+from softmaxkit.native.variant import Formula
+
+if TYPE_CHECKING:
+    from softmaxkit.native.patch import Patch
+
+Named = dict[str, Value]
+# The peak's term is about 2 ** HEADROOM, so that terms far too small to matter are still normal numbers.
+HEADROOM = 32
+# The backward pass holds probabilities times 2 ** LIFT: a subnormal one times a gradient can be normal.
+LIFT = 14
+STASH_WRITERS = {"z": 0, "term": 1}  # the pass that first computes each value that may be kept
+
+
+class Pass(NamedTuple):
+    reductions: dict[str, Reduction]
+    terms: Callable[["Patch"], Named]  # what each reduction takes in; in the last pass, `out`
+    finish: Callable[["Patch"], Named] = lambda at: {}  # values per row, for later passes
+
+
+def passes(formula: Formula) -> list[Pass]:
+    total = COMPENSATED_SUM if formula.precision in ("f32", "f64") else SUM
+    peak = Pass({"peak": MAXIMUM}, lambda at: {"peak": z(at)}, finish_peak)
+    normaliser = Pass({"total": total}, lambda at: {"total": term(at)}, finish_total)
+    if not formula.backward and not formula.logarithm:
+        return [peak, normaliser, writing(softmax)]
+    if not formula.backward:
+        return [peak, Pass({"others": total, "ties": SUM}, winners_apart, finish_log), writing(log_softmax)]
+    if not formula.takes_logits:
+        return [Pass({"sum": total, "live": ANY_BIT}, saved_terms, finish_saved), writing(gradient)]
+    return [peak, normaliser, Pass({"sum": total}, lambda at: {"sum": summand(at)}), writing(gradient)]
+
+
+def z(at: "Patch") -> Value:
+    return at.remember("z", lambda: at.where_kept(logit(at), -math.inf))
+
+
+def logit(at: "Patch") -> Value:
+    formula = at.formula
+    value = x = at.load("x")
+    if formula.scaled:
+        value = value * at.number("scale")
+    if formula.capped:
+        value = at.math.tanh(value * at.number("inverse_softcap")) * at.number("softcap")
+    if formula.biased:
+        bias = at.load("bias")
+        value = value + bias
+    if formula.tempered:
+        value = value * at.number("inverse_temperature")
+    if not formula.saturates:
+        return value
+    value = clamp(value, -at.math.format.largest, at.math.format.largest)
+    if formula.biased:
+        value = select(abs(bias).equals(math.inf), x + bias, value)
+    return select(abs(x).equals(math.inf), x, value)
+
+
+def finish_peak(at: "Patch") -> Named:
+    peak = maximum(at.load("sinks"), at.row("peak")) if at.formula.has_sinks else at.row("peak")
+    top = select(peak.equals(-math.inf), 0.0, peak)  # an empty row's terms are then all 0
+    return {"top": top, **(at.math.shift(top, HEADROOM)._asdict() if at.math.precise else {})}
+
+
+def exponential(at: "Patch", value: Value) -> Value:
+    """exp(value), times a factor that is the same all along the row."""
+    if at.math.precise:
+        return at.math.shifted_exp(value, Shift(*map(at.row, Shift._fields)))
+    return at.math.shifted_exp(value, at.math.fixed_shift(at.row("top"), HEADROOM))
+
+
+def term(at: "Patch") -> Value:
+    return at.remember("term", lambda: exponential(at, z(at)))
+
+
+def finish_total(at: "Patch") -> Named:
+    total = at.row("total") + exponential(at, at.load("sinks")) if at.formula.has_sinks else at.row("total")
+    divisor = select(total.equals(0.0), 1.0, total)
+    inverse = 1.0 / divisor
+    residue = at.math.multiply_add(-divisor, inverse, 1.0) * inverse
+    return {"mass": total, "divisor": divisor, "inverse": inverse, "residue": residue}
+
+
+def softmax(at: "Patch") -> Value:
+    if not at.math.precise:
+        return term(at) * at.row("inverse")
+    if not at.math.has_fma:
+        return term(at) / at.row("divisor")
+    # As good as a division: a lone entry gives exactly 1, and none gives more.
+    return at.math.multiply_add(term(at), at.row("inverse"), term(at) * at.row("residue"))
+
+
+def winners_apart(at: "Patch") -> Named:
+    """The total is 1 + rest, in units of the winner's term. Leaving that term out keeps a tiny rest exact."""
+    wins = z(at).equals(at.row("top"))
+    return {"others": select(wins, 0.0, term(at)), "ties": wins.cast(f"i{z(at).type.bits}")}  # true is -1
+
+
+def finish_log(at: "Patch") -> Named:
+    others, winners, top = at.row("others"), -at.row("ties"), at.row("top")
+    if at.formula.has_sinks:
+        sink = at.load("sinks")
+        others = select(sink.equals(top), others, others + exponential(at, sink))
+        winners = select(sink.equals(top), winners + 1.0, winners)
+    mass, rest = others + winners, others / exponential(at, top) + (winners - 1.0)
+    return {"mass": mass, "log_total": select(mass.equals(0.0), 0.0, at.math.log1p(rest))}
+
+
+def log_softmax(at: "Patch") -> Value:
+    return (z(at) - at.row("top")) - at.row("log_total")
+
+
+def summand(at: "Patch") -> Value:
+    """What the backward pass sums over a row."""
+    if at.formula.logarithm:
+        return at.where_kept(at.load("dy"), 0.0)
+    y = term(at) * at.row("inverse") if at.formula.takes_logits else at.load("x")
+    return at.where_kept(y * at.load("dy"), 0.0)
+
+
+def saved_terms(at: "Patch") -> Named:
+    """`live` has a bit set unless the saved output is that of an empty row."""
+    live = y = at.load("x")
+    if at.formula.logarithm:
+        live = (y.bits() ^ y.like(-math.inf).bits()).view(y.type.element)
+    return {"sum": summand(at), "live": at.where_kept(live, 0.0)}
+
+
+def finish_saved(at: "Patch") -> Named:
+    one = at.row("sum").like(1.0)
+    values = {"mass": select(at.row("live").bits().equals(0), 0.0, one)}
+    if at.formula.logarithm:
+        values["share"] = at.row("sum") / at.math.bounded_exp(one.like(0.0), LIFT)
+    return values
+
+
+def gradient(at: "Patch") -> Value:
+    formula, dy = at.formula, at.load("dy")
+    if formula.takes_logits:
+        lifted = term(at) * (at.row("inverse") * 2.0**LIFT)
+        if formula.logarithm:
+            dz = at.math.multiply_add(-lifted, at.row("sum") * 2.0**-LIFT, dy)
+        else:
+            dz = lifted * ((dy - at.row("sum")) * 2.0**-LIFT)
+    elif formula.logarithm:
+        dz = at.math.multiply_add(-at.math.bounded_exp(at.load("x"), LIFT), at.row("share"), dy)
+    else:
+        dz = at.load("x") * (dy - at.row("sum"))
+    if formula.scaled or formula.tempered:
+        dz = dz * at.number("slope")
+    if formula.capped:
+        x = clamp(at.load("x"), -at.math.format.largest, at.math.format.largest)
+        dz = dz * at.math.squared_sech(x * at.number("scale") * at.number("inverse_softcap"))
+    return dz
+
+
+def writing(result: Callable[["Patch"], Value]) -> Pass:
+    """The last pass: `result` for kept entries, with what dropped entries, empty rows and padding get."""
+
+    def out(at: "Patch") -> Named:
+        formula = at.formula
+        dropped = -math.inf if formula.logarithm and not formula.backward else 0.0
+        value = at.constant(dropped) if at.all_dropped else at.where_kept(result(at), dropped)
+        if formula.backward or formula.fills_empty_rows:
+            fill: Term = 0.0 if formula.backward else at.number("empty_fill")
+            value = select(at.row("mass").equals(0.0), fill, value)
+        if formula.accumulates:
+            value = value + at.load("add_to")
+        return {"out": at.outside_padding(value)}
+
+    return Pass({}, out)

@@ -1,0 +1,155 @@
+"""A patch of entries, as the formulas see it."""
+
+import operator
+from collections.abc import Callable
+from functools import cached_property, reduce
+
+from softmaxkit.native import conversions
+from softmaxkit.native.access import Access, Extent
+from softmaxkit.native.builder import Term, Type, Value, Variable, select
+from softmaxkit.native.context import Context, Cursor, Duty
+from softmaxkit.native.formulas import STASH_WRITERS, Named
+from softmaxkit.native.variant import ramp_name
+
+PADDING = ramp_name("padding")
+
+
+class Patch:
+    def __init__(
+        self,
+        context: Context,
+        duty: Duty,
+        cursor: Cursor,
+        extent: Extent,
+        row: Term,
+        stash: Value,
+        *,
+        satisfied: tuple[str, ...] = (),  # ramps that are known to keep the whole patch
+        all_dropped: bool = False,
+        prefetches: bool = False,
+        streams: bool = False,
+    ) -> None:
+        self.context, self.duty, self.cursor, self.extent = context, duty, cursor, extent
+        self.first_row, self.stash, self.satisfied, self.all_dropped = row, stash, satisfied, all_dropped
+        self.prefetches, self.streams = prefetches and context.variant.prefetches, streams
+        self.formula, self.math = context.variant.formula, context.math
+        self._type = Type(context.element, extent.lanes)
+        self._index = "i64" if context.variant.wide_ramps else "i32"
+        self._values: Named = {}
+
+    def number(self, name: str) -> Value:
+        return self.context[name]
+
+    def constant(self, number: float) -> Value:
+        return self.context.code.value(number, self._type)
+
+    def row(self, name: str) -> Value:
+        """For each entry, its row's value of that name."""
+        rows = self.extent.rows
+        address = self.context.field(self.duty.unit, name, self.first_row)
+        return self._once(
+            name, lambda: self.extent.spread(address.load(self._type._replace(lanes=rows)), Extent(1, rows))
+        )
+
+    def load(self, name: str) -> Value:
+        dtype, context = self.context.walkers[name].dtype, self.context
+        return self._read(name, lambda raw: conversions.decode(raw, dtype, context.element, context.target))
+
+    def remember(self, name: str, compute: Callable[[], Value]) -> Value:
+        """A value that later passes take from the stash, if there is room for it, or else compute again."""
+
+        def recall() -> Value:
+            if name not in self.context.variant.stashed:
+                return compute()
+            if self.duty.number > STASH_WRITERS[name]:
+                return self.stash.load(self._type)
+            value = compute()
+            self.stash.store(value)
+            return value
+
+        return self._once(name, recall)
+
+    def where_kept(self, value: Value, otherwise: float) -> Value:
+        return value if self._kept is None else select(self._kept, value, otherwise)
+
+    def outside_padding(self, value: Value) -> Value:
+        return select(self._keeps(PADDING), value, 0.0) if PADDING in self.cursor else value
+
+    def work(self) -> Named:
+        """Do the pass here. Returns what its reductions take in."""
+        terms = self.context.passes[self.duty.number].terms(self)
+        if self.context.is_last(self.duty):
+            self._write(terms.pop("out"))
+        if self.extent.live_steps is None:
+            return terms
+        live, reductions = self.extent.live_lanes(), self.context.reductions(self.duty)
+        return {name: select(live, term, reductions[name].identity) for name, term in terms.items()}
+
+    @cached_property
+    def _kept(self) -> Value | None:
+        walkers = self.context.walkers
+        tests = [self._keeps(name) for name in walkers if not walkers[name].dtype and name not in self.satisfied]
+        if "mask" in walkers:
+            tests.append(self._read("mask", lambda raw: raw.cast(f"i{self._type.bits}", signed=False)).differs(0))
+        return reduce(operator.and_, tests) if tests else None
+
+    def _keeps(self, ramp: str) -> Value:
+        code, lanes, rows = self.context.code, range(self.extent.lanes), self.extent.rows
+        along, across = (stride.cast(self._index) for stride in self.context.strides(ramp))
+        climb = code.vector([lane // rows for lane in lanes], self._index) * along
+        climb = climb + code.vector([lane % rows for lane in lanes], self._index) * across
+        limit: Term = 0
+        if ramp == ramp_name("lengths"):
+            dtype = self.context.walkers["lengths"].dtype
+            limit = self._read("lengths", lambda raw: conversions.decode_length(raw, dtype, self._index))
+        return climb < limit - self.cursor[ramp].cast(self._index)
+
+    def _once(self, name: str, compute: Callable[[], Value]) -> Value:
+        if name not in self._values:
+            self._values[name] = compute()
+        return self._values[name]
+
+    def _read(self, name: str, decode: Callable[[Value], Value]) -> Value:
+        def read() -> Value:
+            access = Access(self.context, name, self.cursor[name], self.extent)
+            if self.prefetches and self.context.first_readers.setdefault(name, self.duty.number) == self.duty.number:
+                access.prefetch(writing=False)
+            return access.load(decode)
+
+        return self._once(name, read)
+
+    def _write(self, value: Value) -> None:
+        walkers, target = self.context.walkers, self.context.target
+        plain_nans = not any(walker.dtype in ("f16", "f32", "f64") for walker in walkers.values())
+        access = Access(self.context, "out", self.cursor["out"], self.extent)
+        if self.prefetches and not self.context.variant.streams:
+            access.prefetch(writing=True)
+        access.store(
+            value,
+            lambda part: conversions.encode(part, walkers["out"].dtype, target, plain_nans),
+            self.streams,
+        )
+
+
+class Accumulators:
+    """A pass's reductions over one block, held in registers."""
+
+    def __init__(self, context: Context, duty: Duty, lanes: int) -> None:
+        self.reductions = context.reductions(duty)
+        type = Type(context.element, lanes)
+        self.states = {
+            name: [Variable(context.code.value(reduction.identity, type)) for _ in range(reduction.parts)]
+            for name, reduction in self.reductions.items()
+        }
+
+    def add(self, terms: Named) -> None:
+        for name, state in self.states.items():
+            added = self.reductions[name].add([part.get() for part in state], terms[name])
+            for part, value in zip(state, added, strict=True):
+                part.set(value)
+
+    def results(self, rows: int) -> Named:
+        return {
+            name: reduction.fold(reduction.value([part.get() for part in self.states[name]]), rows)
+            for name, reduction in self.reductions.items()
+        }

@@ -1,0 +1,283 @@
+"""Turns a problem into a variant to compile and the constants to call it with. Nothing here changes bits."""
+
+import math
+import struct
+from typing import NamedTuple
+
+from softmaxkit import dtypes
+from softmaxkit.native import formulas, pool, rows
+from softmaxkit.native.arrangement import Arrangement, coalesce, extent, strides_of
+from softmaxkit.native.fused import STASH_START, stash_copies
+from softmaxkit.native.variant import (
+    FLOAT_FIELDS,
+    LINE_BYTES,
+    MOST_ROWS,
+    RECORD_BYTES,
+    STEPS,
+    Formula,
+    Pattern,
+    Variant,
+    Walker,
+)
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Shape, size_in_bytes
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Thresholds(NamedTuple):
+    unit_bytes: int  # of a unit, in the compute type
+    least_rows: int  # in a unit
+    prefetch_from: float  # bytes of the result
+    pipeline_from: float
+    stream_from: float
+    least_streamed: int  # bytes of the result that lie together: its edges can't stream
+
+
+THRESHOLDS: dict[Pattern, Thresholds] = {
+    "rows": Thresholds(8 * KIB, 1, 2 * MIB, 2 * MIB, 12 * MIB, 1 * KIB),
+    "short": Thresholds(8 * KIB, 16, 2 * MIB, math.inf, math.inf, 0),
+    "columns": Thresholds(64 * KIB, 64, 512 * KIB, 2 * MIB, 12 * MIB, 16 * KIB),
+}
+ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
+LEAST_UNITS_PER_THREAD = 4  # with fewer, threads share rows
+LEAST_SHARED_BLOCK = 256  # steps
+CLAIM_ENTRIES = 65_536
+PREFETCH_BYTES = 2 * KIB
+STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    constants: bytes
+    units: int
+    blocks: int
+
+
+def formula_of(problem: Problem) -> Formula:
+    options, operands, logits = problem.options, problem.operands, problem.takes_logits
+    biased, capped = logits and "bias" in operands, options.softcap is not None
+    return Formula(
+        logarithm=options.logarithm,
+        backward=problem.backward,
+        takes_logits=logits,
+        compute=dtypes.name_of(problem.compute_dtype),
+        precision=dtypes.name_of(problem.out_dtype),
+        scaled=bool(options.scale != 1),
+        capped=capped,
+        tempered=bool(options.temperature != 1),
+        saturates=bool(biased or capped or not 0 < options.scale <= 1 or options.temperature < 1),
+        biased=biased,
+        has_sinks=logits and "sinks" in operands,
+        accumulates="add_to" in operands,
+        fills_empty_rows=options.empty_rows != "zero" and not problem.backward,
+    )
+
+
+def useful_threads(problem: Problem, threads: int) -> int:
+    return max(1, min(threads, pool.MOST_THREADS, problem.size // ENTRIES_PER_THREAD))
+
+
+class Planner:
+    """A problem with records as operands is planned for stages. `whole` says it is no tile of a larger row."""
+
+    def __init__(
+        self, problem: Problem, arrangement: Arrangement, lanes: int, threads: int, whole: bool = True
+    ) -> None:
+        self.problem, self.arrangement, self.lanes, self.threads = problem, arrangement, lanes, threads
+        self.pattern, self.thresholds = arrangement.pattern, THRESHOLDS[arrangement.pattern]
+        self.shape, self.strides, self.formula = problem.shape, strides_of(problem), formula_of(problem)
+        self.staged, self.size = "totals" in problem.operands, problem.compute_dtype.itemsize
+        self.run = extent(arrangement.run_axes, self.shape)
+        self.block = min(arrangement.block, self.run)
+        self.blocks_per_run = -(-self.run // self.block)
+        self.blocks = self.blocks_per_run * extent(arrangement.segment_axes, self.shape)
+        self.length = extent(problem.axes, self.shape)
+        self.groups, self.lane_axis = self._row_groups()
+        self.rows = extent(self.groups[self.lane_axis], self.shape)
+        self.interleaved = extent(arrangement.thin_axes, self.shape)
+        self.out_bytes = size_in_bytes(problem.operands["out"])
+        self.capacity = self._capacity()
+        self.streams = whole and self._streams()
+        self.unit_extents = [extent(group, self.shape) for group in self.groups]
+        slack = LINE_BYTES // 2 if self.streams and self.pattern == "columns" else 0
+        self.unit_extents[self.lane_axis] = -(-(self.rows + slack) // self.capacity)
+        self.units = math.prod(self.unit_extents)
+        self.pipelined = self._pipelines()
+        self.stashed = self._stashed() if whole else ()
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether the rows are too few to keep every thread busy, and long enough to split."""
+        few = self.units < LEAST_UNITS_PER_THREAD * self.threads and self.units % self.threads != 0
+        return few and self.blocks >= 2 * self.threads and self.block >= LEAST_SHARED_BLOCK
+
+    def plan(self) -> Plan:
+        variant = self._variant()
+        numbers, fields = self._numbers(), variant.constant_fields()
+        floats = _float_fields(self.problem)
+        layout = f"{len(FLOAT_FIELDS)}d{len(fields)}q"
+        constants = struct.pack(layout, *map(floats.get, FLOAT_FIELDS), *map(numbers.get, fields))
+        return Plan(variant, constants, self.units, self.blocks)
+
+    def _row_groups(self) -> tuple[list[Shape], int]:
+        """The axes that count rows, coalesced, and which group of them a unit extends along."""
+        skipped = (*self.problem.axes, *self.arrangement.thin_axes)
+        axes = [axis for axis in self.problem.order if self.shape[axis] > 1 and axis not in skipped]
+        groups = coalesce(axes, self.shape, self.strides.values())
+        if self.arrangement.thin_axes or not groups:
+            return [*groups, self.arrangement.thin_axes], len(groups)
+        extents = [extent(group, self.shape) for group in groups]
+        if self.pattern == "short" and extents[-1] < self.lanes:
+            return groups, extents.index(max(extents))
+        return groups, len(groups) - 1
+
+    def _capacity(self) -> int:
+        """The rows in a unit."""
+        if self.interleaved > 1:
+            return self.interleaved
+        least = self.thresholds.least_rows
+        fitting = self.thresholds.unit_bytes // (self.length * self.size)
+        if self.pattern == "columns" and 2 * least * self.length * self.size > STASH_BYTES:
+            fitting = MOST_ROWS  # nothing stays in the cache anyway, and wide strips read faster
+        elif self.threads > 1:
+            fitting = min(fitting, self.problem.size // (self.length * self.threads * LEAST_UNITS_PER_THREAD))
+        return max(least, min(fitting, MOST_ROWS, self.rows + least - 1) // least * least)
+
+    def _streams(self) -> bool:
+        size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
+        together = self.groups[self.lane_axis] if self.pattern == "columns" else self.arrangement.run_axes
+        if self.out_bytes < self.thresholds.stream_from or _stride(strides, together) != size:
+            return False
+        if extent(together, self.shape) * size < self.thresholds.least_streamed:
+            return False
+        if self.pattern == "columns":
+            return all(stride % LINE_BYTES == 0 for axis, stride in enumerate(strides) if axis not in together)
+        return self.interleaved == 1 and STEPS * self.lanes * size % LINE_BYTES == 0
+
+    def _pipelines(self) -> bool:
+        enough = self.units >= LEAST_UNITS_PER_THREAD * self.threads
+        return enough and not self.staged and self.out_bytes >= self.thresholds.pipeline_from
+
+    def _stash_row(self) -> int:
+        """Bytes from one row of a block to the next or, for columns, from one step to the next."""
+        if self.pattern == "columns":
+            return self.capacity * self.size
+        if self.pattern == "short":
+            return self.block * self.size
+        narrow, _ = rows.patch_steps(self.interleaved, self.lanes)
+        return (-(-self.block // narrow) + 1) * narrow * self.size  # a patch may start at any step
+
+    def _stash_block(self) -> int:
+        return self._stash_row() * (self.block if self.pattern == "columns" else self.capacity)
+
+    def _stashed(self) -> tuple[str, ...]:
+        """Terms are worth keeping, and so are logits that take more than a load to get again."""
+        formula, x = self.formula, self.problem.operands["x"]
+        if not formula.takes_logits:
+            return ()
+        direct = (
+            self.pattern == "rows"
+            and _stride(x.strides, self.arrangement.run_axes) == self.interleaved * x.dtype.itemsize
+        )
+        cheap = direct and x.dtype in dtypes.OUTPUTS.values() and not formula.saturates and "mask" not in self.strides
+        names = ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.logarithm)
+        copies = stash_copies(len(formulas.passes(formula)), names) if self.pipelined else 1
+        needed = self._stash_block() * self.blocks * (self.units if self.staged else copies)
+        return names if needed <= STASH_BYTES else ()
+
+    def _variant(self) -> Variant:
+        whole = self.problem.parent or self.problem
+        return Variant(
+            formula=self.formula,
+            walkers=tuple(self._walker(name, strides) for name, strides in self.strides.items()),
+            pattern=self.pattern,
+            interleaved=self.interleaved,
+            last_steps=self.run % STEPS if self.pattern == "short" else 0,
+            unit_axes=len(self.groups),
+            lane_axis=self.lane_axis,
+            segment_axes=len(self.arrangement.segment_axes),
+            blocked=self.blocks > 1 or self.staged,
+            stashed=self.stashed,
+            pipelined=self.pipelined,
+            staged=self.staged,
+            prefetches=self.out_bytes >= self.thresholds.prefetch_from,
+            streams=self.streams,
+            wide_ramps=bool(whole.ramps) and max(whole.row_length, *whole.shape) >= 1 << 28,
+        )
+
+    def _walker(self, name: str, strides: Shape) -> Walker:
+        step, lane = (
+            _stride(strides, self.arrangement.run_axes),
+            _stride(strides, self.groups[self.lane_axis]),
+        )
+        across = self.pattern != "rows" or self.interleaved > 1
+        if name not in self.problem.operands:
+            return Walker(name, "", 0, False, _among(step, 0, 1, -1), _among(lane, 0, 1, -1) if across else None)
+        dtype = self.problem.operands[name].dtype
+        known = (dtype.itemsize,) if name == "out" else (dtype.itemsize, 0)
+        step_kind = _among(step, *known, self.interleaved * dtype.itemsize)
+        lane_kind = _among(lane, *known) if across else None
+        return Walker(name, dtypes.name_of(dtype), dtype.itemsize, not dtype.isnative, step_kind, lane_kind)
+
+    def _numbers(self) -> dict[str, int]:
+        segments = self.arrangement.segment_axes
+        entries = (self.block if self.staged else self.length) * min(self.capacity, self.rows)
+        claims = self.units * (self.blocks if self.staged else 1)
+        numbers = {
+            "claim": max(1, min(CLAIM_ENTRIES // entries, claims // (8 * self.threads))),
+            "rows": self.rows,
+            "capacity": self.capacity,
+            "run": self.run,
+            "block": self.block,
+            "blocks_per_run": self.blocks_per_run,
+            "blocks": self.blocks,
+            "stash_row": self._stash_row(),
+            "stash_block": self._stash_block(),
+            "stash_unit": self._stash_block() * self.blocks,
+            "partials_block": math.prod(self.problem.row_shape) * RECORD_BYTES,
+        }
+        numbers |= {f"unit{position}": length for position, length in enumerate(self.unit_extents)}
+        numbers |= {f"segment{position}": self.shape[axis] for position, axis in enumerate(segments)}
+        axes = {"step": self.arrangement.run_axes, "lane": self.groups[self.lane_axis]}
+        axes |= {f"unit{position}": group for position, group in enumerate(self.groups)}
+        axes |= {f"segment{position}": (axis,) for position, axis in enumerate(segments)}
+        for name, strides in self.strides.items():
+            numbers |= {f"{name}.{label}": _stride(strides, group) for label, group in axes.items()}
+            numbers[f"{name}.ahead"] = self._ahead(numbers[f"{name}.step"], numbers[f"{name}.lane"])
+        return numbers
+
+    def _ahead(self, step: int, lane: int) -> int:
+        """How far ahead of a walker to prefetch."""
+        if self.pattern != "columns":
+            return PREFETCH_BYTES
+        strip = min(self.capacity, self.rows) * abs(lane)
+        if self.length * strip <= 2 * self.thresholds.unit_bytes and self.rows > self.capacity:
+            return self.capacity * lane
+        return step * STEPS * max(1, PREFETCH_BYTES // max(1, STEPS * strip))
+
+
+def _stride(strides: Shape, axes: Shape) -> int:
+    return strides[axes[-1]] if axes else 0
+
+
+def _among(stride: int, *known: int) -> int | None:
+    return stride if stride in known else None
+
+
+def _float_fields(problem: Problem) -> dict[str, float]:
+    options, largest = problem.options, float(dtypes.limits(dtypes.F64).max)
+    scale, temperature, softcap = (
+        float(options.scale),
+        float(options.temperature),
+        float(options.softcap or 1),
+    )
+    uniform = -math.log(problem.row_length) if options.logarithm else 1 / problem.row_length
+    return {
+        "scale": scale,
+        "softcap": softcap,
+        "inverse_softcap": min(1 / softcap, largest),
+        "inverse_temperature": min(1 / temperature, largest),
+        "slope": max(-largest, min(scale / temperature, largest)),
+        "empty_fill": uniform if options.empty_rows == "uniform" else math.nan,
+    }

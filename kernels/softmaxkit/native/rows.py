@@ -1,0 +1,141 @@
+"""Rows: vectors lie along a row, or along a few rows that interleave because the inner axis is thin."""
+
+import math
+from functools import reduce
+
+from softmaxkit.native import conversions
+from softmaxkit.native.access import Access, Extent, prefetch
+from softmaxkit.native.builder import Value, Variable, clamp, maximum, minimum, select
+from softmaxkit.native.context import Block, Context, Duty
+from softmaxkit.native.patch import PADDING, Accumulators, Patch
+from softmaxkit.native.variant import LINE_BYTES, STEPS, ramp_name
+
+
+def patch_steps(interleaved: int, lanes: int) -> tuple[int, int]:
+    """The steps of a narrow patch, the least that fills whole vectors, and of a wide one."""
+    narrow = lanes // math.gcd(lanes, interleaved)
+    vectors = narrow * interleaved // lanes
+    return narrow, narrow * (STEPS if vectors == 1 else 2 if vectors <= 3 else 1)
+
+
+def sweep(context: Context, duties: list[Duty]) -> None:
+    """Do each duty. They share one loop as far as they can, so that reading, computing and writing overlap."""
+    code, rows = context.code, reduce(maximum, (duty.unit.rows for duty in duties))
+    with code.loop(0, rows, context.variant.interleaved) as row, context.blocks() as block:
+        spans = [Span(context, duty, block, row) for duty in duties]
+        shared = code.value(0)
+        if len(spans) > 1:
+            shared = reduce(minimum, (span.stop - span.start for span in spans))
+            with code.loop(0, shared, spans[0].wide) as step:
+                for span in spans:
+                    span.do_wide(span.start + step)
+        for span in spans:
+            span.complete(shared)
+
+
+class Span:
+    """One duty's work on one block of one row. Wide patches cover [start, stop), within the kept [low, high)."""
+
+    def __init__(self, context: Context, duty: Duty, block: Block, row: Value) -> None:
+        self.context, self.code, self.duty, self.block, self.row = context, context.code, duty, block, row
+        self.rows = context.variant.interleaved
+        self.narrow, self.wide = patch_steps(self.rows, context.lanes)
+        exists = row < duty.unit.rows
+        self.length = select(exists, block.length, 0)
+        self.cursor = context.advance(duty.unit.cursor, block, row=select(exists, row, 0))
+        self.stash = duty.unit.stash + block.number * context["stash_block"] + row * context["stash_row"]
+        self.bounds = self._bounding_ramps()
+        self.low, self.high = self._kept_range()
+        self.streams = context.variant.streams and context.is_last(duty)
+        self.start = minimum(self._next_line(self.low), self.high) if self.streams else self.low
+        self.stop = self.start + ((self.high - self.start) & -self.wide)
+        self.accumulators = Accumulators(context, duty, self.narrow * self.rows)
+        if self.streams:
+            self._prefetch_edges()
+
+    def do_wide(self, step: Value) -> None:
+        extent = Extent(self.wide, self.rows)
+        patch = self._patch(step, extent, satisfied=self.bounds, prefetches=True, streams=self.streams)
+        self.accumulators.add(patch.work())
+
+    def complete(self, done: Value) -> None:
+        """Do all that is left after the first `done` steps of wide patches."""
+        with self.code.loop(self.start + done, self.stop, self.wide) as step:
+            self.do_wide(step)
+        if self.context.is_last(self.duty):
+            self._write_edges()
+            return
+        with self.code.loop(self.stop, self.high, self.narrow) as step:
+            extent = Extent(self.narrow, self.rows, live_steps=minimum(self.narrow, self.high - step))
+            self.accumulators.add(self._patch(step, extent, satisfied=self.bounds).work())
+        for name, result in self.accumulators.results(self.rows).items():
+            self.context.record(self.duty, name, self.block, self.row, result)
+
+    def _patch(self, step: Value, extent: Extent, satisfied: tuple[str, ...] = (), **manner: bool) -> Patch:
+        context = self.context
+        cursor = {name: start + context.strides(name)[0] * step for name, start in self.cursor.items()}
+        stash = self.stash + step * (self.rows * context.size)
+        return Patch(context, self.duty, cursor, extent, self.row, stash, satisfied=satisfied, **manner)
+
+    def _bounding_ramps(self) -> tuple[str, ...]:
+        """The ramps that keep one range of steps, so that loops can leave the rest out."""
+        ramps = [walker for walker in self.context.variant.walkers if not walker.dtype and self.rows == 1]
+        return tuple(ramp.name for ramp in ramps if ramp.step in (1, -1) and ramp.name != PADDING)
+
+    def _kept_range(self) -> tuple[Value, Value]:
+        low, high = self.code.value(0), self.length
+        for name in self.bounds:
+            room = self._limit(name) - self.cursor[name]
+            if self.context.walkers[name].step == 1:
+                high = clamp(room, 0, high)
+            else:
+                low = maximum(low, 1 - room)
+        return minimum(low, high), high
+
+    def _limit(self, ramp: str) -> Value:
+        if ramp != ramp_name("lengths"):
+            return self.code.value(0)
+        dtype = self.context.walkers["lengths"].dtype
+        access = Access(self.context, "lengths", self.cursor["lengths"], Extent(1, 1))
+        return access.load(lambda raw: conversions.decode_length(raw, dtype, "i64")).lane(0)
+
+    def _next_line(self, step: Value) -> Value:
+        """The first step from `step` on whose result starts a cache line; none, if elements are misaligned."""
+        size = self.context.walkers["out"].size
+        gap = -(self.cursor["out"].view("i64") + step * size) & (LINE_BYTES - 1)
+        return select((gap % size).equals(0), step + gap // size, self.length)
+
+    def _prefetch_edges(self) -> None:
+        """The lines at the edges get ordinary stores, which would stall the streaming ones behind them."""
+        size = self.context.walkers["out"].size
+        for line in range(0, self.wide * size, LINE_BYTES):
+            prefetch(self.cursor["out"] + self.stop * size + line, writing=True)
+        prefetch(self.cursor["out"] + (self.length - 1) * size, writing=True)
+
+    def _write_edges(self) -> None:
+        """Write the steps before `start` and from `stop` on."""
+        leads = self.streams or any(self.context.walkers[name].step == -1 for name in self.bounds)
+        position = Variable(self.code.value(0) if leads else self.stop)
+        with self.code.repeat() as require:
+            step = select(position.get().equals(self.start), self.stop, position.get())
+            require(step < self.length)
+            end = select(step < self.start, self.start, self.length)
+            aligned = self._next_line(step) if self.streams else step
+
+            def write_narrow() -> None:
+                live = minimum(self.narrow, select(aligned > step, minimum(aligned, end), end) - step)
+                self._patch(step, Extent(self.narrow, self.rows, live_steps=live)).work()
+                position.set(step + live)
+
+            def write_dropped() -> None:
+                stop = select(step < self.low, self.low, end)
+                stop = step + ((stop - step) & -self.wide)
+                with self.code.loop(step, stop, self.wide) as inner:
+                    self._patch(inner, Extent(self.wide, self.rows), all_dropped=True, streams=self.streams).work()
+                position.set(stop)
+
+            if self.bounds:
+                dropped = (step + self.wide <= self.low) | ((step >= self.high) & (step + self.wide <= end))
+                self.code.either(dropped & aligned.equals(step), write_dropped, write_narrow)
+            else:
+                write_narrow()

@@ -1,0 +1,91 @@
+"""The definition of every operation, in plain float64 NumPy."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from softmaxkit.dtypes import Array
+from softmaxkit.problem import Arrays, Problem
+from softmaxkit.sources import Shape
+
+# Combines each row's entries with `np.maximum` or `np.add`, keeping the axes. It is a parameter so that a
+# row can be larger than the tile at hand.
+OverRows = Callable[[np.ufunc, Array], Array]
+
+
+def evaluate(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRows) -> Array:
+    """The float64 result for the region that starts at `origin`."""
+    values = {name: arrays[name].astype(np.float64) for name in arrays if name not in ("mask", "out")}
+    kept = kept_entries(problem, arrays, origin)
+    with np.errstate(all="ignore"):
+        result = (_backward if problem.backward else _forward)(problem, values, kept, over_rows)
+        result = result + values.get("add_to", 0.0)
+    if "padding" in problem.ramps:
+        return np.where(ramp_values(problem, "padding", origin) < 0, result, 0.0)
+    return result
+
+
+def kept_entries(problem: Problem, arrays: Arrays, origin: Shape) -> Array:
+    """True where the mask, lengths, causal and window all keep an entry. Broadcasts to x."""
+    kept = arrays.get("mask", np.ones((1,) * len(origin), bool))
+    for name in problem.ramps:
+        kept = kept & (ramp_values(problem, name, origin) < arrays.get(name, 0))
+    return kept
+
+
+def ramp_values(problem: Problem, name: str, origin: Shape) -> Array:
+    ramp = problem.ramps[name]
+    indices = np.indices(problem.shape, sparse=True)
+    terms = (step * index for step, index in zip(ramp.steps, indices, strict=True) if step)
+    return np.asarray(sum(terms, start=ramp.at(origin)))
+
+
+def logits(problem: Problem, x: Array, bias: Array | float) -> Array:
+    """z. Finite inputs saturate at the compute type's range, and infinite ones stay as they are."""
+    options, largest = problem.options, float(np.finfo(problem.compute_dtype).max)
+    scores = options.scale * x
+    if options.softcap:
+        scores = options.softcap * np.tanh(scores / options.softcap)
+    z = np.clip((scores + bias) / options.temperature, -largest, largest)
+    return np.where(np.isinf(x), x, np.where(np.isinf(bias), x + bias, z))
+
+
+def _normalise(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> tuple[Array, ...]:
+    """Probabilities, their logarithms, and which rows are empty."""
+    z = np.where(kept, logits(problem, values["x"], values.get("bias", 0.0)), -np.inf)
+    sink = values.get("sinks", -np.inf)
+    peak = np.maximum(over_rows(np.maximum, z), sink)
+    empty = peak == -np.inf
+    peak = np.where(empty, 0.0, np.where(peak == np.inf, np.nan, peak))
+    terms = np.exp(z - peak)
+    # The total is 1 + rest. Summing the winners apart keeps a tiny rest exact, for log1p.
+    winners = over_rows(np.add, (z == peak).astype(np.float64)) + (sink == peak) + empty
+    others = over_rows(np.add, np.where(z == peak, 0.0, terms))
+    rest = others + np.where(sink == peak, 0.0, np.exp(sink - peak)) + (winners - 1)
+    return terms / (1 + rest), z - peak - np.log1p(rest), empty
+
+
+def _forward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Array:
+    y, log_y, empty = _normalise(problem, values, kept, over_rows)
+    fill = {"zero": 0.0, "nan": np.nan, "uniform": 1 / problem.row_length}[problem.options.empty_rows]
+    if problem.options.logarithm:
+        return np.where(empty, np.log(fill), np.where(kept, log_y, -np.inf))
+    return np.where(empty, fill, np.where(kept, y, 0.0))
+
+
+def _backward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Array:
+    options, x, dy = problem.options, values["x"], values["dy"]
+    if options.from_logits:
+        y, _, empty = _normalise(problem, values, kept, over_rows)
+    else:
+        y = np.exp(x) if options.logarithm else x
+        live = kept & (x != (-np.inf if options.logarithm else 0.0))
+        empty = over_rows(np.add, live.astype(np.float64)) == 0
+    if options.logarithm:
+        dz = dy - y * over_rows(np.add, np.where(kept, dy, 0.0))
+    else:
+        dz = y * (dy - over_rows(np.add, np.where(kept, y * dy, 0.0)))
+    dx = dz * options.scale / options.temperature
+    if options.softcap:
+        dx = dx / np.cosh(options.scale * np.nan_to_num(x, nan=np.nan) / options.softcap) ** 2
+    return np.where(kept & ~empty, dx, 0.0)

@@ -1,0 +1,196 @@
+"""A problem's result as a source: computed a tile at a time, in bounded memory."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+from softmaxkit import system, tiles
+from softmaxkit.backends.protocol import Backend, Kernel, Stages
+from softmaxkit.dtypes import Array
+from softmaxkit.errors import BackendError, InputError
+from softmaxkit.problem import Problem
+from softmaxkit.sources import (
+    Region,
+    Shape,
+    Sink,
+    Source,
+    Tensor,
+    allocate,
+    broadcast_region,
+    memory_order,
+    origin_of,
+    read_under,
+    shape_of,
+)
+
+Outcome = TypeVar("Outcome")
+Progress = Callable[[float], None]  # told the share of the work that is done
+
+DEFAULT_BUDGET = 128 << 20
+TOTALS_BYTES = 64  # per row, at most
+STAGING_GAIN = 4  # reading everything again pays if it makes each read this many times longer
+
+
+class Limits(NamedTuple):
+    budget: int = DEFAULT_BUDGET  # bytes of tensor data held at once
+    threads: int | None = None
+
+
+class Stopwatch:
+    """Seconds by activity, summed over threads."""
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def timing(self, activity: str, threads: int = 1) -> Iterator[None]:
+        """With `threads` at work side by side, each counts for its share of the elapsed time."""
+        start = time.perf_counter()
+        yield
+        with self._lock:
+            self.seconds[activity] += (time.perf_counter() - start) / threads
+
+
+class Result:
+    """Tiles hold whole rows where that is cheap. Otherwise each reduction gets a pass of its own over the inputs.
+
+    `beside` are the tensors that the consumer reads or writes tile for tile, and `extra_bytes` is what else it
+    needs for each entry.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        sources: Mapping[str, Source],
+        backend: Backend,
+        limits: Limits,
+        beside: Sequence[Tensor] = (),
+        extra_bytes: int = 0,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self.problem, self.sources, self.backend, self.limits = problem, sources, backend, limits
+        self.shape, self.dtype, self.strides = problem.operands["out"]
+        self.stopwatch = stopwatch or Stopwatch()
+        self.threads = limits.threads or system.usable_cores()
+        self._tensors = [tensor for tensor in (*sources.values(), *beside) if tensor.shape == self.shape]
+        self._entry_bytes = sum(tensor.dtype.itemsize for tensor in (*self._tensors, self))
+        self._entry_bytes += backend.WORKING_BYTES + extra_bytes
+        self._kernels: dict[object, Kernel] = {}
+        self._stages: Stages | None = None
+        self._totals: Array | None = None
+        self.tile = self._choose_tile() if problem.size else (1,) * len(self.shape)
+        self.tile_count = tiles.count(self.shape, self.tile)
+        self.threads = max(1, min(self.threads, self.tile_count))
+
+    @property
+    def passes(self) -> int:
+        """How many times the inputs are read."""
+        return 1 + (self._stages.count if self._stages else 0)
+
+    def walk(self, work: Callable[[Region], Outcome], progress: Progress | None = None) -> Iterator[Outcome]:
+        """`work` on each tile, in threads. It gets the tile's result from `read`."""
+        report = progress or (lambda share: None)
+        self.reduce(report)
+        regions = tiles.regions(self.shape, self.tile, self.problem.order)
+        for done, outcome in enumerate(tiles.walk(regions, work, self.threads), 1):
+            report((self.passes - 1 + done / self.tile_count) / self.passes)
+            yield outcome
+
+    def write_to(self, sink: Sink, progress: Progress | None = None) -> None:
+        def work(region: Region) -> None:
+            values = self.read(region)
+            with self.stopwatch.timing("save", self.threads):
+                sink.write(region, values)
+
+        for _ in self.walk(work, progress):
+            pass
+
+    def reduce(self, progress: Progress = lambda share: None) -> None:
+        """Find every row's totals, if tiles don't hold whole rows and that isn't done yet."""
+        if self._stages is None or self._totals is not None:
+            return
+        stages, totals, order = self._stages, self._stages.start(), self.problem.order
+        grain = self.backend.grain(self.problem)
+        tile = tiles.grow(grain, self.shape, order, min(tiles.CACHED_ENTRIES, self._most_entries()), grain)
+        count = tiles.count(self.shape, tile)
+        for stage in range(stages.count):
+
+            def work(region: Region, stage: int = stage) -> Callable[[], None]:
+                problem, arrays = self._load(region)
+                with self.stopwatch.timing("kernel", self.threads):
+                    return stages.reduce(stage, problem, arrays, origin_of(region), _under(totals, region))
+
+            for done, merge in enumerate(tiles.walk(tiles.regions(self.shape, tile, order), work, self.threads), 1):
+                merge()
+                progress((stage + done / count) / self.passes)
+        self._totals = totals
+
+    def read(self, region: Region) -> Array:
+        """Any region. One that cuts rows costs as much as the whole rows, unless they have been staged."""
+        self.reduce()
+        rows = self._whole_rows(region) if self._stages is None else region
+        problem, arrays = self._load(rows)
+        kernel = self._kernel(problem) if self._stages is None else None
+        with self.stopwatch.timing("kernel", self.threads):
+            if kernel:
+                kernel(arrays, origin_of(rows))
+            elif self._stages and self._totals is not None:
+                self._stages.apply(problem, arrays, origin_of(rows), _under(self._totals, rows))
+        pairs = zip(region, rows, strict=True)
+        return arrays["out"][*(slice(part.start - held.start, part.stop - held.start) for part, held in pairs)]
+
+    def _whole_rows(self, region: Region) -> Region:
+        pairs = zip(region, self._least_tile, self.shape, strict=True)
+        return tuple(slice(0, length) if least == length else part for part, least, length in pairs)
+
+    def _load(self, region: Region) -> tuple[Problem, dict[str, Array]]:
+        with self.stopwatch.timing("load", self.threads):
+            arrays = {name: read_under(source, region) for name, source in self.sources.items()}
+        arrays["out"] = allocate(shape_of(region), self.dtype, self.problem.order)
+        return self.problem.tile(arrays), arrays
+
+    def _kernel(self, tile: Problem) -> Kernel:
+        key = tuple(tile.operands.values())
+        if key not in self._kernels:
+            with self.stopwatch.timing("compile", self.threads):
+                self._kernels[key] = self.backend.prepare(tile, self.limits.threads if self.threads == 1 else 1)
+        return self._kernels[key]
+
+    def _most_entries(self) -> int:
+        return self.limits.budget // (self.threads * self._entry_bytes)
+
+    def _choose_tile(self) -> Shape:
+        problem, grain = self.problem, self.backend.grain(self.problem)
+        self._least_tile = tuple(
+            length if axis in problem.axes else grain[axis] for axis, length in enumerate(self.shape)
+        )
+        whole = self._fit(self._least_tile)
+        if whole and whole.run >= tiles.GOOD_RUN_BYTES // STAGING_GAIN:
+            return whole.tile
+        totals_bytes = math.prod(problem.row_shape) * TOTALS_BYTES
+        cut = self._fit((1,) * len(self.shape))
+        if cut and 4 * totals_bytes <= self.limits.budget and not (whole and cut.run < STAGING_GAIN * whole.run):
+            try:
+                self._stages = self.backend.stages(problem)
+            except BackendError:
+                if not whole:
+                    raise
+            else:
+                return cut.tile
+        if not whole:
+            needed = min(4 * totals_bytes, math.prod(self._least_tile) * self._entry_bytes * self.threads)
+            raise InputError("the memory budget is too small for this shape", {"max_memory": needed + (1 << 20)})
+        return whole.tile
+
+    def _fit(self, least: Shape) -> tiles.Fit | None:
+        tensors = [(memory_order(tensor), tensor.dtype.itemsize) for tensor in self._tensors]
+        return tiles.fit(least, self.shape, tensors, self._most_entries())
+
+
+def _under(totals: Array, region: Region) -> Array:
+    return totals[broadcast_region(region, totals.shape)]
