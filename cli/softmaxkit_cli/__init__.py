@@ -1,0 +1,1 @@
+"""The softmaxkit command: flags, files and rendering. No mathematics."""

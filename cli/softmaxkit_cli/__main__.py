@@ -1,0 +1,3 @@
+from softmaxkit_cli.main import main
+
+main()

@@ -1,0 +1,61 @@
+"""Commands only parse. Each module's `command` returns a job; its docstring is the command's help."""
+
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import softmaxkit
+from softmaxkit_cli.jobs.base import Job
+
+NAMES = ("run", "info", "backends")
+PROGRAM = "softmaxkit"
+EXAMPLES = (
+    "softmaxkit run logits.npy -o probabilities.npy",
+    "softmaxkit check logits.npy exported.npy",
+    "softmaxkit bench --shape 8,12,512,512",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"{PROGRAM} {softmaxkit.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Run, time and verify softmax on tensor files.
+
+    Exit status: 0 done or passed, 1 a mismatch, 2 could not be done.
+    """
+
+
+def _epilog(examples: Sequence[str]) -> str:
+    return "\n\n".join(["Examples:", *examples])
+
+
+@cache
+def build(names: tuple[str, ...] = NAMES) -> Any:
+    """The command line with just these commands: each one costs milliseconds to build."""
+    app = typer.Typer(add_completion=names == NAMES, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback(epilog=_epilog(EXAMPLES))(_options)
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(name, epilog=_epilog(module.EXAMPLES))(module.command)
+    return typer.main.get_command(app)
+
+
+def parse(words: Sequence[str], base: Path = Path()) -> Job:
+    """The job that a command line asks for, with paths relative to `base`. Help raises `typer.Exit`."""
+    group = build((words[0],) if words and words[0] in NAMES else NAMES)
+    with group.make_context(PROGRAM, list(words) or ["--help"], obj=base) as context:
+        job: Job = group.invoke(context)
+    return job

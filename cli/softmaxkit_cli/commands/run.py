@@ -1,0 +1,44 @@
+from typing import Annotated
+
+import typer
+
+from softmaxkit_cli.commands import flags
+from softmaxkit_cli.commands.flags import ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.formats import names, writing
+from softmaxkit_cli.jobs.run import RunJob
+
+EXAMPLES = (
+    "softmaxkit run logits.npy -o probabilities.npy",
+    "softmaxkit run dump.safetensors:scores --mask mask.npy --causal --check",
+    "softmaxkit run 'dump.safetensors:*.scores' -o probs.safetensors",
+    "softmaxkit run y.npy --grad dy.npy -o dx.npy",
+)
+
+
+@with_problem_flags
+def command(
+    context: typer.Context,
+    problem: ProblemFlags,
+    x: Annotated[str, typer.Argument(metavar="X", help="PATH, PATH:NAME or PATH@DTYPE,DIM,... - is stdin.")],
+    output: Annotated[
+        str | None, option("--output -o", "A .npy or .safetensors file, or -. Default: a preview.", "OUT")
+    ] = None,
+    backend: Annotated[str, option("--backend", "The engine; see softmaxkit backends.", "NAME")] = "native",
+    check: Annotated[bool, option("--check", "Compare the result with the float64 reference.")] = False,
+    threads: flags.Threads = None,
+    max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
+    as_json: flags.AsJson = False,
+) -> RunJob:
+    """Compute softmax or log-softmax, forward or backward, and time it."""
+    target = None if output is None else names.parse(output, context.obj)
+    if target:
+        writing.check_target(target)
+    return RunJob(
+        x=names.parse(x, context.obj),
+        request=problem.request(context.obj),
+        output=target,
+        backend=backend,
+        check=check,
+        limits=flags.limits(max_memory, threads),
+        as_json=as_json,
+    )

@@ -1,0 +1,1 @@
+"""Tensor files. Each format reduces to one description, `Stored`, that is read in tiles."""

@@ -1,0 +1,178 @@
+"""The files that one job has open: recognises each, and finds tensors in them."""
+
+import difflib
+import importlib
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from softmaxkit import dtypes, system
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats import names, npy
+from softmaxkit_cli.formats.names import Captures, TensorName
+from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
+
+# By extension: the module, which is imported only when needed, and its reader.
+READERS = {
+    ".npy": ("npy", "read"),
+    ".npz": ("npz", "read"),
+    ".safetensors": ("safetensors", "read"),
+    ".json": ("safetensors", "read_index"),
+    ".pb": ("onnx", "read"),
+}
+MAGICS = {npy.MAGIC: ".npy", b"PK\x03\x04": ".npz"}
+PICKLES = (".pt", ".pth", ".ckpt")
+LFS_POINTER = b"version https://git-lfs"
+MOST_LISTED = 8
+
+
+class Files(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: list[str] = []
+        self._catalogues: dict[Path | None, Catalogue] = {}
+        self._opened: list[tuple[str, IO[bytes], tuple[int, int]]] = []
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, how something was read."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def catalogue(self, path: Path | None, raw: bool = False) -> Catalogue:
+        """`raw` lets a file of no known format be plain bytes."""
+        if path not in self._catalogues:
+            label = str(path or "stdin")
+            self._catalogues[path] = self._read(
+                label, self._open(label, path), path.suffix.lower() if path else "", raw
+            )
+        return self._catalogues[path]
+
+    def select(self, wanted: TensorName) -> dict[TensorName, Captures]:
+        """The one tensor that a name means or, with `*`, all that fit, each with what its stars matched."""
+        entries = self.catalogue(wanted.path, raw=bool(wanted.dtype)).entries
+        if wanted.name is None and len(entries) == 1:
+            return {wanted._replace(name=next(iter(entries)) or None): ()}
+        if wanted.name in entries:
+            return {wanted: ()}
+        found = names.matches(wanted.name, entries) if wanted.name and wanted.is_pattern and "" not in entries else {}
+        if not found:
+            raise _not_found(wanted, list(entries))
+        return {wanted._replace(name=name): captures for name, captures in found.items()}
+
+    def entry(self, wanted: TensorName) -> Entry:
+        found, *others = self.select(wanted)
+        if others:
+            raise CommandError(f"{wanted} names {1 + len(others)} tensors, where one is needed")
+        entry = self.catalogue(wanted.path).entries[found.name or ""]
+        if wanted.dtype is None:
+            return entry
+        dtype = dtypes.BY_NAME[wanted.dtype]
+        return Entry.opened_by(lambda: entry.open().reinterpreted(dtype, wanted.shape))
+
+    def tensor(self, wanted: TensorName) -> Stored:
+        stored = self.entry(wanted).open()
+        if wanted.dtype:
+            self.note(f"{stored.label} read as {wanted.dtype} {list(stored.shape)}")
+        elif stored.dtype == dtypes.BF16 and self.catalogue(wanted.path).format in ("npy", "npz"):
+            self.note(f"{stored.label} holds 2-byte records, read as bf16")
+        if stored.fortran or not stored.dtype.isnative:
+            forms = ["in Fortran order"] * stored.fortran + ["big-endian"] * (not stored.dtype.isnative)
+            self.note(f"{stored.label} is {' and '.join(forms)}")
+        return stored
+
+    def numbers(self, wanted: TensorName) -> Stored:
+        """A tensor that must hold real values, rather than bits or codes for them."""
+        stored = self.tensor(wanted)
+        name, size = dtypes.name_of(stored.dtype), stored.dtype.itemsize
+        if stored.dtype.kind in "iu" and size >= 4:
+            self.note(f"{stored.label} holds {name}, taken as f64")
+        elif stored.dtype.kind in "iuV" and size <= 2 and not dtypes.is_float(stored.dtype):
+            guess = "bf16 or f16 bits" if size == 2 else "fp8 bits, or quantised values that must be scaled first"
+            retyped = wanted._replace(dtype="bf16" if size == 2 else "f8e4m3")
+            raise CommandError(f"{stored.label} holds {name}, which may be {guess}; to name the type use {retyped}")
+        return stored
+
+    def temporary(self, label: str, size: int = 0) -> IO[bytes]:
+        """A file that no one else sees, and that even a kill leaves nothing of."""
+        try:
+            file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            if size > shutil.disk_usage(tempfile.gettempdir()).free:
+                raise OSError(0, f"{size:,} bytes don't fit")
+            system.reserve(file.fileno(), size)
+        except OSError as error:
+            raise _no_room(label, error) from error
+        return file
+
+    def spool(self, label: str, stream: IO[bytes], size: int = 0) -> IO[bytes]:
+        """A stream as a file, since tiles are read in any order and more than once."""
+        file = self.temporary(label, size)
+        while chunk := stream.read(1 << 20):
+            try:
+                file.write(chunk)
+                file.flush()
+            except OSError as error:
+                raise _no_room(label, error) from error
+        file.truncate()
+        return file
+
+    def confirm_unchanged(self) -> None:
+        """Refuse a result that may mix two versions of an input."""
+        for label, file, version in self._opened:
+            if _version(file) != version:
+                raise CommandError(f"{label} changed while it was being read; run again when it is complete")
+
+    def _open(self, label: str, path: Path | None) -> IO[bytes]:
+        if path is None:
+            if sys.stdin is None or sys.stdin.isatty():
+                raise CommandError("- reads a .npy stream from stdin, but nothing is piped in")
+            return self.spool(label, sys.stdin.buffer)
+        file = self.enter_context(path.open("rb"))
+        mode = os.fstat(file.fileno()).st_mode
+        if stat.S_ISFIFO(mode):
+            return self.spool(label, file)
+        if not stat.S_ISREG(mode):
+            raise CommandError(f"{label} is a device, not a tensor file")
+        self._opened.append((label, file, _version(file)))
+        return file
+
+    def _read(self, label: str, file: IO[bytes], extension: str, raw: bool) -> Catalogue:
+        start = read_bytes(file, 0, len(LFS_POINTER))
+        if start == LFS_POINTER:
+            raise CommandError(f"{label} is a Git LFS pointer, not the data; fetch it with git lfs pull")
+        extension = next((known for magic, known in MAGICS.items() if start.startswith(magic)), extension)
+        if raw and extension not in (".npz", ".safetensors", ".json", ".pb") and not start.startswith(npy.MAGIC):
+            stored = Stored.of_bytes(label, file, 0, file_size(file))
+            return Catalogue("raw", {"": Entry.opened_by(lambda: stored)})
+        if not start:
+            raise CommandError(f"{label} is empty")
+        module, reader = ("npz", "refuse_pickle") if extension in PICKLES else READERS.get(extension, READERS[".npy"])
+        catalogue: Catalogue = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(self, label, file)
+        return catalogue
+
+
+def _version(file: IO[bytes]) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _no_room(label: str, error: OSError) -> CommandError:
+    return CommandError(f"{label} needs a temporary file ({error.strerror}); set TMPDIR to a folder with room")
+
+
+def _not_found(wanted: TensorName, present: list[str]) -> CommandError:
+    label = str(wanted.path or "stdin")
+    if not present or present == [""]:
+        return CommandError(
+            f"{label} holds one unnamed tensor; leave out :{wanted.name}" if present else f"{label} holds no tensors"
+        )
+    close = difflib.get_close_matches(wanted.name, present[:2000], n=3) if wanted.name else []
+    listed = list(dict.fromkeys([*close, *sorted(present, key=names.natural_order)]))[:MOST_LISTED]
+    listing = ", ".join(listed) + (f" and {len(present) - len(listed):,} more" if len(present) > len(listed) else "")
+    if wanted.name is None:
+        return CommandError(f"{label} holds {len(present):,} tensors: {listing}; name one, as in {label}:{listed[0]}")
+    return CommandError(f"{label} has no tensor {wanted.name}; it holds {listing}")

@@ -1,0 +1,85 @@
+"""NumPy's .npz. A stored member is read in place, and a compressed one is inflated to a temporary file."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import IO, TYPE_CHECKING, NoReturn
+
+from softmaxkit import dtypes
+from softmaxkit.sources import size_in_bytes
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats import npy
+from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, check_shape, read_bytes, truncated
+
+if TYPE_CHECKING:
+    from softmaxkit_cli.formats.files import Files
+
+LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that precede the data
+
+
+def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+    with _explaining(label):
+        archive = zipfile.ZipFile(file)
+    if any(name.endswith("data.pkl") for name in archive.namelist()):
+        refuse_pickle(files, label, file)
+    members = {
+        info.filename.removesuffix(".npy"): info for info in archive.infolist() if info.filename.endswith(".npy")
+    }
+    return Catalogue(
+        "npz", {name: _entry(files, f"{label}:{name}", file, archive, info) for name, info in members.items()}
+    )
+
+
+def refuse_pickle(files: "Files", label: str, file: IO[bytes]) -> NoReturn:
+    raise CommandError(
+        f"{label} is a PyTorch pickle, which is never loaded. Convert it in Python with "
+        "safetensors.torch.save_file({'x': torch.load(PATH).contiguous()}, 'x.safetensors')"
+    )
+
+
+def _entry(files: "Files", label: str, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Entry:
+    @cache
+    def header() -> Stored:
+        with _explaining(label), archive.open(info) as member:
+            stored = npy.describe(label, file, member.read(npy.START_BYTES))
+        check_shape(label, stored.shape)
+        missing = stored.offset + size_in_bytes(stored) - info.file_size
+        if missing > 0:
+            raise truncated(label, missing)
+        if missing < 0:
+            raise CommandError(f"{label} is damaged: it inflates to {-missing:,} bytes more than its header declares")
+        return stored
+
+    @cache
+    def open_member() -> Stored:
+        stored = header()
+        if info.compress_type == zipfile.ZIP_STORED:
+            fields = LOCAL_HEADER.unpack(read_bytes(file, info.header_offset, LOCAL_HEADER.size))
+            return replace(
+                stored, offset=stored.offset + info.header_offset + LOCAL_HEADER.size + sum(fields)
+            ).checked()
+        # zipfile stops at the declared size, and then fails its checksum if there was more.
+        with _explaining(label), archive.open(info) as member:
+            return replace(stored, file=files.spool(label, member, info.file_size)).checked()
+
+    return Entry(lambda: (dtypes.name_of(header().dtype), header().shape), open_member)
+
+
+@contextmanager
+def _explaining(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        OSError,
+        struct.error,
+    ) as error:
+        raise CommandError(f"{label} is a damaged or truncated .npz: {error}") from error

@@ -1,0 +1,113 @@
+"""safetensors files, whole or sharded. Its library validates them; it tells no offsets, so we read those."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
+
+import safetensors
+
+from softmaxkit import dtypes
+from softmaxkit.dtypes import DType
+from softmaxkit.sources import Shape
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes, truncated
+
+if TYPE_CHECKING:
+    from softmaxkit_cli.formats.files import Files
+
+LONGEST_HEADER = 100_000_000  # the format's own limit
+METADATA = "__metadata__"
+DTYPES = {name.upper().replace("F8", "F8_"): dtype for name, dtype in dtypes.BY_NAME.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Slot(NamedTuple):
+    """A tensor's line in a header. `start` counts from the start of the file."""
+
+    code: str
+    shape: Shape
+    start: int
+    size: int
+
+    @classmethod
+    def new(cls, dtype: DType, shape: Shape) -> "Slot":
+        return cls(CODES[dtype], shape, 0, math.prod(shape) * dtype.itemsize)
+
+
+def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+    slots, metadata = read_header(label, file)
+    entries = {name: _entry(f"{label}:{name}", file, slot) for name, slot in slots.items()}
+    return Catalogue("safetensors", entries, metadata)
+
+
+def read_header(label: str, file: IO[bytes]) -> tuple[dict[str, Slot], dict[str, str]]:
+    length = int.from_bytes(read_bytes(file, 0, 8), "little")
+    try:
+        with safetensors.safe_open(file.name, framework="numpy"):
+            header = json.loads(read_bytes(file, 8, length))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise _diagnose(label, file, length) or CommandError(f"{label} is not valid safetensors: {error}") from error
+    metadata = header.pop(METADATA, None) or {}
+    return {name: _slot(line, 8 + length) for name, line in header.items()}, metadata
+
+
+def _slot(line: Mapping[str, Any], data_start: int) -> Slot:
+    start, stop = line["data_offsets"]
+    return Slot(line["dtype"], tuple(line["shape"]), data_start + start, stop - start)
+
+
+def _diagnose(label: str, file: IO[bytes], length: int) -> CommandError | None:
+    """The library doesn't say when a file is merely cut short."""
+    needed = 8 + length
+    if read_bytes(file, 8, 1) != b"{" or length > LONGEST_HEADER:
+        return None
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        header = json.loads(read_bytes(file, 8, length))
+        needed += max(int(line["data_offsets"][1]) for name, line in header.items() if name != METADATA)
+    return truncated(label, needed - file_size(file)) if needed > file_size(file) else None
+
+
+def _entry(label: str, file: IO[bytes], slot: Slot) -> Entry:
+    def open_tensor() -> Stored:
+        if slot.code not in DTYPES:
+            raise CommandError(f"{label} holds {slot.code}, which can't be read; save it as f32")
+        return Stored(label, file, slot.start, DTYPES[slot.code], slot.shape).checked()
+
+    name = dtypes.name_of(DTYPES[slot.code]) if slot.code in DTYPES else slot.code.lower()
+    return Entry(lambda: (name, slot.shape), open_tensor)
+
+
+def read_index(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+    try:
+        index = json.loads(read_bytes(file, 0, LONGEST_HEADER))
+        shards = {name: Path(file.name).parent / shard for name, shard in index["weight_map"].items()}
+        metadata = {key: str(value) for key, value in (index.get("metadata") or {}).items()}
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise CommandError(f"{label} is not a safetensors index: it needs a weight_map from names to files") from error
+
+    def entry(name: str, shard: Path) -> Entry:
+        def inner() -> Entry:
+            catalogue = files.catalogue(shard)
+            if catalogue.format != "safetensors" or name not in catalogue.entries:
+                raise CommandError(f"{label} lists {name} in {shard}, which has no such tensor")
+            return catalogue.entries[name]
+
+        return Entry(lambda: inner().describe(), lambda: inner().open())
+
+    return Catalogue("sharded safetensors", {name: entry(name, shard) for name, shard in shards.items()}, metadata)
+
+
+def lay_out(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, Slot]]:
+    """A file's header, and its tensors at their places. Wider types come first, which keeps each aligned."""
+    header: dict[str, object] = {METADATA: metadata} if metadata else {}
+    starts, end = {}, 0
+    for name, slot in sorted(slots.items(), key=lambda item: -(item[1].size // max(1, math.prod(item[1].shape)))):
+        starts[name], end = end, end + slot.size
+        header[name] = {"dtype": slot.code, "shape": slot.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    placed = {name: slot._replace(start=8 + len(text) + starts[name]) for name, slot in slots.items()}
+    return len(text).to_bytes(8, "little") + text, placed

@@ -1,0 +1,140 @@
+"""A tensor at an offset in an open file: a source and a sink of regions."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import IO, NamedTuple, cast
+
+import numpy as np
+
+from softmaxkit import dtypes, system, tiles
+from softmaxkit.binding import MOST_AXES
+from softmaxkit.dtypes import Array, DType
+from softmaxkit.sources import Region, Shape, allocate, compact_strides, in_order, shape_of, size_in_bytes
+from softmaxkit_cli.errors import CommandError
+
+LONGEST_AXIS = 1 << 48
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Reads and writes go through the system, not a mapping, which would kill us if the file shrank."""
+
+    label: str
+    file: IO[bytes]
+    offset: int
+    dtype: DType
+    shape: Shape
+    fortran: bool = False
+
+    @classmethod
+    def of_bytes(cls, label: str, file: IO[bytes], offset: int, count: int) -> "Stored":
+        return cls(label, file, offset, np.dtype(np.uint8), (count,))
+
+    @property
+    def order(self) -> Shape:
+        return tuple(range(len(self.shape)))[:: -1 if self.fortran else 1]
+
+    @property
+    def strides(self) -> Shape:
+        return compact_strides(self.shape, self.dtype.itemsize, self.order)
+
+    def checked(self) -> "Stored":
+        """Itself, if its shape is within the limits and the file holds all of it."""
+        check_shape(self.label, self.shape)
+        missing = self.offset + size_in_bytes(self) - file_size(self.file)
+        if missing > 0:
+            raise truncated(self.label, missing)
+        return self
+
+    def read(self, region: Region) -> Array:
+        values = allocate(shape_of(region), self.dtype, self.order)
+        self._transfer(system.read_at, region, values)
+        return values
+
+    def write(self, region: Region, values: Array) -> None:
+        self._transfer(system.write_at, region, in_order(values, self.order))
+
+    def reinterpreted(self, dtype: DType, shape: Shape | None) -> "Stored":
+        """The same bytes as another type, and shape. One length may be -1."""
+        size, same_size = size_in_bytes(self), dtype.itemsize == self.dtype.itemsize
+        if self.fortran and (shape or not same_size):
+            raise CommandError(f"{self.label} is in Fortran order, so @ can only name a type of the same size")
+        shape = shape or (self.shape if same_size else (*self.shape[:-1], -1))
+        known = math.prod(length for length in shape if length != -1) * dtype.itemsize
+        fitted = tuple(size // max(known, 1) if length == -1 else length for length in shape)
+        if shape.count(-1) > 1 or min(fitted, default=0) < 0 or math.prod(fitted) * dtype.itemsize != size:
+            taken = f"{'a multiple of ' * (-1 in shape)}{abs(known):,}"
+            wanted = f"{dtypes.name_of(dtype)} {list(shape)}, which takes {taken}"
+            raise CommandError(f"{self.label}: its {size:,} bytes don't fit {wanted}")
+        swapped = same_size and not self.dtype.isnative
+        return replace(self, dtype=dtype.newbyteorder() if swapped else dtype, shape=fitted).checked()
+
+    def _transfer(self, move: Callable[[int, memoryview, int], int], region: Region, values: Array) -> None:
+        if not values.size:
+            return
+        memory, descriptor = values.ravel("K").view(np.uint8).data, self.file.fileno()
+        length = tiles.run_length(values.shape, self.shape, self.order) * self.dtype.itemsize
+        try:
+            for start, offset in zip(range(0, len(memory), length), self._offsets(region, length), strict=True):
+                done = move(descriptor, memory[start : start + length], offset)
+                while done < length:
+                    moved = move(descriptor, memory[start + done : start + length], offset + done)
+                    if not moved:
+                        raise CommandError(f"{self.label} was truncated while it was being read")
+                    done += moved
+        except OSError as error:
+            raise CommandError(f"{self.label}: {error.strerror}") from error
+
+    def _offsets(self, region: Region, length: int) -> list[int]:
+        """Where in the file each run of `length` bytes starts."""
+        strides, offsets = self.strides, np.array(self.offset)
+        for axis in self.order:
+            part = region[axis]
+            stop = part.stop if strides[axis] >= length else part.start + 1
+            offsets = np.add.outer(offsets, np.arange(part.start, stop) * strides[axis])
+        return cast(list[int], offsets.ravel().tolist())
+
+
+class Entry(NamedTuple):
+    """What a header says of a tensor. `open` may have to inflate it, or open its shard."""
+
+    describe: Callable[[], tuple[str, Shape]]  # its dtype's name, and its shape
+    open: Callable[[], Stored]
+
+    @classmethod
+    def opened_by(cls, open: Callable[[], Stored]) -> "Entry":
+        def describe() -> tuple[str, Shape]:
+            stored = open()
+            return dtypes.name_of(stored.dtype), stored.shape
+
+        return cls(describe, open)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    format: str
+    entries: dict[str, Entry]  # a file that names no tensor has one entry, under ""
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def check_shape(label: str, shape: Shape) -> None:
+    if len(shape) > MOST_AXES:
+        raise CommandError(f"{label} has {len(shape)} axes, more than the limit of {MOST_AXES}")
+    if min(shape, default=0) < 0 or math.prod(length for length in shape if length) > LONGEST_AXIS:
+        raise CommandError(f"{label} claims the impossible shape {list(shape)}")
+
+
+def file_size(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def read_bytes(file: IO[bytes], offset: int, count: int) -> bytes:
+    """Up to `count` bytes, wherever the file's own position is."""
+    buffer = memoryview(bytearray(max(0, min(count, file_size(file) - offset))))
+    return bytes(buffer[: system.read_at(file.fileno(), buffer, offset)]) if buffer else b""
+
+
+def truncated(label: str, missing: int) -> CommandError:
+    return CommandError(f"{label} is truncated: {missing:,} bytes that its header promises are missing")

@@ -1,0 +1,132 @@
+"""Output files. Each is written beside its target and renamed when whole, so a failure leaves the old one."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from softmaxkit import system
+from softmaxkit.dtypes import DType
+from softmaxkit.sources import Shape
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats import npy, safetensors
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import TensorName
+from softmaxkit_cli.formats.stored import Stored, file_size
+
+Wanted = Mapping[str, tuple[DType, Shape]]
+COPY_BYTES = 4 << 20
+
+
+def check_target(target: TensorName) -> None:
+    """Refuse what can be refused without looking at any file."""
+    extension = target.path.suffix.lower() if target.path else ".npy"
+    if target.dtype:
+        raise CommandError(f"{target}: @ describes an input; for the output's type use --out-dtype {target.dtype}")
+    if extension not in (".npy", ".safetensors"):
+        raise CommandError(f"{target}: the output must end in .npy or .safetensors, or be - for stdout")
+    if target.name is not None and extension == ".npy":
+        raise CommandError(f"{target}: a .npy file can't name its tensor; write to .safetensors")
+
+
+def output(files: Files, target: TensorName, wanted: Wanted) -> AbstractContextManager[dict[str, Stored]]:
+    """A sink for each wanted tensor. The target changes only if the block ends without an error."""
+    if target.path and target.path.suffix.lower() == ".safetensors":
+        return _safetensors_output(target.path, wanted, adding=target.name is not None)
+    if len(wanted) > 1:
+        raise CommandError(f"{target}: a .npy file holds one tensor, not {len(wanted)}; write to .safetensors")
+    return _npy_output(files, target.path, wanted)
+
+
+@contextmanager
+def replacing(path: Path, size: int = 0) -> Iterator[IO[bytes]]:
+    """A new file that takes the place, and the permissions, of `path` if the block ends without an error."""
+    real = Path(os.path.realpath(path))
+    if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
+        raise CommandError(f"{path} can't be written: it is {'read-only' if real.is_file() else 'not a file'}")
+    temporary = _beside(real, f"{os.urandom(4).hex()}.tmp")
+    try:
+        with ExitStack() as stack:
+            with _explaining(path):
+                file = stack.enter_context(temporary.open("x+b"))
+                if real.exists():
+                    shutil.copymode(real, temporary)
+                system.reserve(file.fileno(), size)
+            yield file
+            with _explaining(path):
+                file.close()
+                temporary.replace(real)
+    finally:
+        if os.path.lexists(temporary):
+            temporary.unlink()
+
+
+def _beside(path: Path, ending: str) -> Path:
+    return path.with_name(f".{path.name[:50]}.{ending}")
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise CommandError(f"{path} can't be written: its folder doesn't exist") from error
+    except OSError as error:
+        raise CommandError(f"{path} can't be written: {error.strerror}") from error
+
+
+@contextmanager
+def _npy_output(files: Files, path: Path | None, wanted: Wanted) -> Iterator[dict[str, Stored]]:
+    ((name, (dtype, shape)),) = wanted.items()
+    if path is None and sys.stdout.isatty():
+        raise CommandError("-o - writes binary .npy data; pipe it, or leave -o out for a preview")
+    header = npy.header_for(dtype, shape)
+    size = len(header) + math.prod(shape) * dtype.itemsize
+    with replacing(path, size) if path else files.temporary("stdout", size) as file:
+        file.write(header)
+        file.flush()
+        yield {name: Stored(str(path or "stdout"), file, len(header), dtype, shape)}
+        if path is None:
+            file.seek(0)
+            shutil.copyfileobj(file, sys.stdout.buffer, COPY_BYTES)
+            sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _safetensors_output(path: Path, wanted: Wanted, adding: bool) -> Iterator[dict[str, Stored]]:
+    if safetensors.METADATA in wanted or not all(name.isprintable() or name.isascii() for name in wanted):
+        raise CommandError(f"{path}: safetensors can't hold a tensor named {', '.join(wanted)}")
+    with ExitStack() as stack:
+        with _explaining(path):
+            stack.enter_context(system.locked(_beside(Path(os.path.realpath(path)), "lock")))
+            old = stack.enter_context(path.open("rb")) if path.is_file() else None
+        present, metadata = safetensors.read_header(str(path), old) if old and file_size(old) else ({}, {})
+        kept = {name: slot for name, slot in present.items() if name not in wanted}
+        if kept and not adding:
+            others = f"{len(kept)} other tensor{'s' * (len(kept) > 1)}, such as {next(iter(kept))}"
+            raise CommandError(f"{path} holds {others}; to add to it use -o {path}:NAME, or delete it first")
+        new = {name: safetensors.Slot.new(*tensor) for name, tensor in wanted.items()}
+        header, slots = safetensors.lay_out(kept | new, metadata)
+        file = stack.enter_context(replacing(path, len(header) + sum(slot.size for slot in slots.values())))
+        file.write(header)
+        file.flush()
+        yield {name: Stored(str(path), file, slots[name].start, *tensor) for name, tensor in wanted.items()}
+        if old:
+            _copy_tensors(path, old, file, [(slot, slots[name]) for name, slot in kept.items()])
+            old.close()
+
+
+def _copy_tensors(
+    path: Path, old: IO[bytes], new: IO[bytes], moves: list[tuple[safetensors.Slot, safetensors.Slot]]
+) -> None:
+    for before, after in moves:
+        source, sink = (
+            Stored.of_bytes(str(path), file, slot.start, slot.size) for file, slot in ((old, before), (new, after))
+        )
+        for start in range(0, before.size, COPY_BYTES):
+            region = (slice(start, min(start + COPY_BYTES, before.size)),)
+            sink.write(region, source.read(region))

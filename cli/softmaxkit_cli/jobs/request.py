@@ -1,0 +1,131 @@
+"""A problem as the command line states it, and how its files become the library's sources."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from softmaxkit import dtypes, inspection, masks
+from softmaxkit.binding import bind, broadcasts
+from softmaxkit.errors import InputError
+from softmaxkit.layouts import blocking_of
+from softmaxkit.masks import MaskKind
+from softmaxkit.options import Options
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Shape, Source, reshaped
+from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import Captures, TensorName
+from softmaxkit_cli.jobs.base import Record
+
+
+class Opened(NamedTuple):
+    problem: Problem
+    sources: dict[str, Source]  # on the problem's axes
+    inputs: dict[str, Source]  # as the library's `bind` was given them
+    names: dict[str, TensorName]
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    operands: Mapping[str, TensorName] = field(default_factory=dict)  # all but x
+    mask_kind: MaskKind | None = None
+    invert_mask: bool = False
+    mask_axes: Shape | None = None
+    origin_stated: bool = False  # --from was given, so x is what the user says it is
+
+    def open(self, files: Files, x: TensorName, captures: Captures = ()) -> Opened:
+        """The problem for one input. Operands with a `*` are paired with it by `captures`."""
+        return self.around(files, files.numbers(x), x, captures)
+
+    def around(self, files: Files, x: Source, x_name: TensorName, captures: Captures = ()) -> Opened:
+        names = {"x": x_name} | {operand: name.filled(captures) for operand, name in self.operands.items()}
+        inputs = {"x": x}
+        with naming(names):
+            for operand in self.operands:
+                read = files.tensor if operand in ("mask", "lengths") else files.numbers
+                inputs[operand] = read(names[operand])
+            if "mask" in inputs:
+                inputs["mask"] = self._read_mask(files, names["mask"], inputs["mask"], x.shape or (1,))
+            problem, sources = bind(self.options, inputs)
+            if not problem.takes_logits and not self.origin_stated:
+                _require_saved_output(problem, sources)
+        return Opened(problem, sources, inputs, names)
+
+    def _read_mask(self, files: Files, name: TensorName, mask: Source, stored: Shape) -> Source:
+        blocking = blocking_of(self.options, stored)
+        shape = blocking.logical_shape(stored) if blocking and len(mask.shape) < len(stored) else stored
+        laid = (
+            _laid_on(name, mask.shape, shape, self.mask_axes)
+            if self.mask_axes
+            else _guess_axes(name, mask.shape, shape)
+        )
+        kind = self.mask_kind or masks.kind_of(mask)
+        keeps = ("false" if self.invert_mask else "true") if mask.dtype == dtypes.BOOL else None
+        if kind == "additive":
+            keeps = f"additive, {f'{masks.HIGHEST_FILL:g} and below' if self.invert_mask else '0'}"
+        reading = f"{dtypes.name_of(mask.dtype)} {list(mask.shape)}: {keeps or int(not self.invert_mask)} keeps"
+        placing = f"; laid on the input as {list(laid)}" if laid != mask.shape else ""
+        files.note(f"mask {name} is {reading}{placing}")
+        return masks.as_keep(reshaped(mask, laid), kind, self.invert_mask)
+
+
+def _laid_on(name: TensorName, given: Shape, shape: Shape, axes: Shape) -> Shape:
+    placed = [axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)]
+    if not len(given) == len(axes) == len(placed) or placed != sorted(set(placed)):
+        reason = f"one axis of {list(shape)} for each of the mask's {len(given)}, in rising order"
+        raise CommandError(f"{name}: --mask-axes {','.join(map(str, axes))} must name {reason}")
+    lengths = dict(zip(placed, given, strict=True))
+    return tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+
+
+def _guess_axes(name: TensorName, given: Shape, shape: Shape) -> Shape:
+    """As NumPy broadcasts, or as a tokenizer's [batch, keys]."""
+    trailing = (1,) * (len(shape) - len(given)) + given
+    if len(given) == 2 and len(shape) > 2:
+        batched = (given[0], *(1,) * (len(shape) - 2), given[1])
+        if broadcasts(batched, shape) and not broadcasts(trailing, shape):
+            return batched
+        if broadcasts(batched, shape) and batched != trailing and len(shape) > 3:
+            raise CommandError(
+                f"{name}: a mask of {list(given)} fits {list(shape)} in two ways; "
+                "use --mask-axes 0,-1 for [batch, keys] or --mask-axes -2,-1 for [queries, keys]"
+            )
+    if not broadcasts(trailing, shape):
+        hint = "; --mask-axes says which axes it lies on" if len(given) < len(shape) else ""
+        raise CommandError(f"{name}: a mask of {list(given)} does not broadcast to {list(shape)}{hint}")
+    return trailing
+
+
+def _require_saved_output(problem: Problem, sources: dict[str, Source]) -> None:
+    if objection := inspection.objection_to_saved_output(problem, sources):
+        reason = f"the backward pass starts from a saved {problem.options.op} output, but {objection}"
+        raise InputError(reason, {"from_logits": True}, operand="x")
+
+
+def describe(opened: Opened) -> Record:
+    """What a problem computes, for a record."""
+    problem, options, plain = opened.problem, opened.problem.options, Options()
+    shown = (
+        "flatten",
+        "causal",
+        "window",
+        "scale",
+        "softcap",
+        "temperature",
+        "empty_rows",
+        "from_logits",
+        "layout",
+        "channels",
+    )
+    return {
+        "input": str(opened.names["x"]),
+        "op": options.op,
+        "direction": "backward" if problem.backward else "forward",
+        "shape": list(opened.inputs["x"].shape),
+        "axis": list(options.axis) if isinstance(options.axis, tuple) else [options.axis],
+        "dtype": dtypes.name_of(problem.operands["x"].dtype),
+        "out_dtype": dtypes.name_of(problem.out_dtype),
+        "options": {name: getattr(options, name) for name in shown if getattr(options, name) != getattr(plain, name)},
+        "operands": {operand: str(name) for operand, name in opened.names.items() if operand != "x"},
+    }

@@ -1,0 +1,133 @@
+"""`run`: a kernel's result, written to a file or previewed."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from softmaxkit import backends
+from softmaxkit.backends.protocol import Backend
+from softmaxkit.dtypes import Array
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Region, Sink, compact_strides, origin_of, size_in_bytes
+from softmaxkit.streaming import Limits, Progress, Result, Stopwatch
+from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.formats import writing
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import Captures, TensorName
+from softmaxkit_cli.formats.stored import Stored
+from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.request import Opened, Request, describe
+
+DEFAULT_NAME = "output"
+PREVIEW_ROWS, PREVIEW_ENTRIES = 4, 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob(Job):
+    command = "run"
+    x: TensorName
+    request: Request
+    output: TensorName | None = None
+    backend: str = "native"
+    check: bool = False
+    limits: Limits = Limits()  # noqa: RUF009 (immutable)
+
+    @property
+    def reads(self) -> list[TensorName]:
+        return [self.x, *self.request.operands.values()]
+
+    @property
+    def writes(self) -> list[TensorName]:
+        return [self.output] if self.output else []
+
+    def perform(self, files: Files, progress: Progress) -> Record:
+        stopwatch = Stopwatch()
+        with stopwatch.timing("load"):
+            work = self._open(files)
+        with stopwatch.timing("compile"):
+            backend = backends.load(self.backend)
+            version = backend.version()
+        with ExitStack() as saving:
+            with stopwatch.timing("save"):
+                wanted = {name: (opened.problem.out_dtype, opened.inputs["x"].shape) for name, opened in work.items()}
+                sinks = saving.enter_context(writing.output(files, self.output, wanted)) if self.output else {}
+            tensors = []
+            for done, (name, opened) in enumerate(work.items()):
+
+                def report(share: float, done: int = done) -> None:
+                    progress((done + share) / len(work))
+
+                with naming(opened.names):
+                    fields = self._run_one(files, opened, backend, sinks.get(name), stopwatch, report)
+                tensors.append(describe(opened) | {"output": self._label(name)} | fields)
+            files.confirm_unchanged()
+            with stopwatch.timing("save"):
+                saving.close()
+        moved = sum(size_in_bytes(operand) for opened in work.values() for operand in opened.problem.operands.values())
+        timings = {activity: stopwatch.seconds[activity] for activity in ("load", "compile", "kernel", "save")}
+        speed = moved / timings["kernel"] / 1e9 if timings["kernel"] else None
+        return {
+            "backend": self.backend,
+            "backend_version": version,
+            "tensors": tensors,
+            "timings": timings,
+            "gigabytes_per_second": speed,
+        }
+
+    def _open(self, files: Files) -> dict[str, Opened]:
+        """Every problem, validated before anything is written, by the name of its result."""
+        selected = files.select(self.x)
+        work = {self._name(x, captures): self.request.open(files, x, captures) for x, captures in selected.items()}
+        if len(work) < len(selected):
+            raise CommandError(
+                f"{self.output}: {len(selected)} results need a * in their name, or no name to keep their own"
+            )
+        return work
+
+    def _name(self, x: TensorName, captures: Captures) -> str:
+        return (self.output and self.output.filled(captures).name) or x.name or DEFAULT_NAME
+
+    def _label(self, name: str) -> str | None:
+        named = self.output and self.output.path and self.output.path.suffix.lower() == ".safetensors"
+        return str(self.output._replace(name=name if named else None)) if self.output else None
+
+    def _run_one(
+        self,
+        files: Files,
+        opened: Opened,
+        backend: Backend,
+        stored: Stored | None,
+        stopwatch: Stopwatch,
+        progress: Progress,
+    ) -> Record:
+        sink = _Previewing(opened.problem, stored)
+        result = Result(
+            opened.problem, opened.sources, backend, self.limits, [sink] * bool(stored), stopwatch=stopwatch
+        )
+        result.write_to(sink, progress)
+        return {
+            "tiles": result.tile_count,
+            "passes": result.passes,
+            "preview": None if self.output else sink.rows,
+        }
+
+
+class _Previewing:
+    """A sink that keeps the start of the first few rows, and passes everything on."""
+
+    def __init__(self, problem: Problem, stored: Stored | None) -> None:
+        self.shape, self.dtype, self.axis = problem.shape, problem.out_dtype, problem.axes[-1]
+        self.strides = compact_strides(self.shape, self.dtype.itemsize)
+        self.target: Sink | None = stored and stored.reinterpreted(stored.dtype, self.shape)
+        self.rows: list[Record] = []
+
+    def write(self, region: Region, values: Array) -> None:
+        if self.target:
+            self.target.write(region, values)
+        elif not any(origin_of(region)):
+            rows = np.moveaxis(values, self.axis, -1)
+            for number in range(min(PREVIEW_ROWS, rows[..., 0].size)):
+                index = [int(position) for position in np.unravel_index(number, rows.shape[:-1])]
+                entries = rows[tuple(index)][:PREVIEW_ENTRIES].astype(np.float64).tolist()
+                self.rows.append({"index": [*index[: self.axis], None, *index[self.axis :]], "values": entries})

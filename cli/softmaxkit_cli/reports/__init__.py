@@ -1,0 +1,1 @@
+"""Draws records. Each command has a module here with `draw(record, console)`."""

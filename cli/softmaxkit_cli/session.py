@@ -1,0 +1,72 @@
+"""From the words of a command line to a printed record and an exit status."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO
+
+import typer
+
+from softmaxkit_cli import commands
+from softmaxkit_cli.errors import describe
+from softmaxkit_cli.jobs.base import EXIT_STATUS, Record, new_record
+from softmaxkit_cli.main import INTERRUPTED
+from softmaxkit_cli.reports.plain import printable, to_json
+from softmaxkit_cli.reports.progress import progress_bar
+
+COMPLETION = "_SOFTMAXKIT_COMPLETE"
+
+
+def respond(words: Sequence[str]) -> int:
+    if COMPLETION in os.environ:
+        commands.build().main(list(words), commands.PROGRAM, COMPLETION)
+    name, as_json, stream = (
+        words[0] if words and words[0] in commands.NAMES else None,
+        "--json" in words,
+        sys.stdout,
+    )
+    status = None
+    try:
+        job = commands.parse(words)
+        as_json, stream = job.as_json, sys.stderr if any(name.path is None for name in job.writes) else stream
+        gc.freeze()
+        gc.enable()
+        with progress_bar(job.command) as progress:
+            record = job.execute(progress)
+    except typer.Exit as done:
+        return int(done.exit_code)
+    except KeyboardInterrupt:
+        record, status = new_record(name, status="error", error="interrupted"), INTERRUPTED
+    except Exception as error:
+        if os.environ.get("SOFTMAXKIT_DEBUG"):
+            raise
+        record = new_record(name, status="error", error=explain_usage(error, name))
+    try:
+        _present(record, as_json, stream)
+    except (OSError, SystemExit) as error:  # Rich turns a closed pipe into an exit
+        reason = error.strerror if isinstance(error, OSError) else "Broken pipe"
+        with suppress(OSError):
+            print(f"error: the report can't be printed: {reason}", file=sys.stderr)
+        return EXIT_STATUS["error"]
+    return status or EXIT_STATUS[record["status"]]
+
+
+def explain_usage(error: Exception, command: str | None) -> str:
+    if isinstance(error, typer.TyperException):
+        return f"{error.format_message()} See {commands.PROGRAM} {f'{command} ' if command else ''}--help."
+    return describe(error)
+
+
+def _present(record: Record, as_json: bool, stream: IO[str]) -> None:
+    if record["error"]:
+        print(f"error: {printable(record['error'])}", file=sys.stderr)
+    if as_json:
+        print(to_json(record), file=stream)
+    elif not record["error"]:
+        from softmaxkit_cli.reports.terminal import console_for
+
+        importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(record, console_for(stream))
+    stream.flush()
