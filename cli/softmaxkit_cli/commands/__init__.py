@@ -11,7 +11,7 @@ import typer
 import softmaxkit
 from softmaxkit_cli.jobs.base import Job
 
-NAMES = ("run", "info", "backends")
+NAMES = ("run", "check", "diff", "bench", "batch", "cases", "info", "backends")
 PROGRAM = "softmaxkit"
 EXAMPLES = (
     "softmaxkit run logits.npy -o probabilities.npy",

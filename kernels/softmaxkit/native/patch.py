@@ -124,11 +124,7 @@ class Patch:
         access = Access(self.context, "out", self.cursor["out"], self.extent)
         if self.prefetches and not self.context.variant.streams:
             access.prefetch(writing=True)
-        access.store(
-            value,
-            lambda part: conversions.encode(part, walkers["out"].dtype, target, plain_nans),
-            self.streams,
-        )
+        access.store(conversions.encode(value, walkers["out"].dtype, target, plain_nans), self.streams)
 
 
 class Accumulators:
