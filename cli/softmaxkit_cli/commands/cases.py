@@ -1,0 +1,55 @@
+from typing import Annotated, cast
+
+import typer
+
+from softmaxkit import dtypes
+from softmaxkit.options import Op
+from softmaxkit.verify.conformance import OPS
+from softmaxkit.verify.conformance_recipes import FEATURES
+from softmaxkit_cli.commands import flags
+from softmaxkit_cli.commands.flags import option
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats import names
+from softmaxkit_cli.jobs.cases import CasesJob
+
+EXAMPLES = (
+    "softmaxkit cases kit --op softmax --dtype f16,f32",
+    "softmaxkit cases kit --feature tails,range,long --seed 1",
+    "softmaxkit batch kit/jobs.txt",
+)
+DTYPES = tuple(dtypes.OUTPUTS)
+Several = list[str] | None
+
+
+def _filter(flag: str, choices: tuple[str, ...]) -> object:
+    return option(flag, f"Only these: {', '.join(choices)}. Default: all.", "NAME[,NAME]")
+
+
+def command(
+    context: typer.Context,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the cases go. Your own files there are kept.")],
+    op: Annotated[Several, _filter("--op", OPS)] = None,
+    dtype: Annotated[Several, _filter("--dtype", DTYPES)] = None,
+    feature: Annotated[Several, _filter("--feature", FEATURES)] = None,
+    seed: Annotated[int, option("--seed", "The same seed gives the same inputs.", "N", min=0)] = 0,
+    as_json: flags.AsJson = False,
+) -> CasesJob:
+    """Write inputs that expose kernel faults, and the jobs that check your kernel's results."""
+    if not folder or "\0" in folder:
+        raise CommandError(f"{folder!r} is not a folder name")
+    return CasesJob(
+        folder=names.resolve(context.obj, folder),
+        ops=cast(tuple[Op, ...], _chosen("--op", op, OPS)),
+        dtypes=_chosen("--dtype", dtype, DTYPES),
+        features=_chosen("--feature", feature, FEATURES),
+        seed=seed,
+        as_json=as_json,
+    )
+
+
+def _chosen(flag: str, given: Several, choices: tuple[str, ...]) -> tuple[str, ...]:
+    words = [word.strip() for text in given or choices for word in text.split(",")]
+    for word in words:
+        if word not in choices:
+            raise CommandError(f"{flag} takes {', '.join(choices)}, not {word!r}")
+    return tuple(choice for choice in choices if choice in words)

@@ -1,0 +1,70 @@
+"""Seeded inputs that expose kernel faults, with their expected results."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, get_args
+
+import numpy as np
+
+from softmaxkit import dtypes
+from softmaxkit.backends import reference
+from softmaxkit.binding import bind
+from softmaxkit.dtypes import Array
+from softmaxkit.layouts import blocking_of
+from softmaxkit.options import Op, Options, require_choice
+from softmaxkit.sources import InMemory, everything
+from softmaxkit.verify.conformance_recipes import FEATURES, RECIPES, Recipe
+
+OPS: tuple[Op, ...] = get_args(Op)
+
+
+class Case:
+    """One recipe for one operation and dtype. Its values depend only on those and the seed."""
+
+    def __init__(self, recipe: Recipe, op: Op, dtype: str, seed: int) -> None:
+        self.recipe, self.dtype, self.seed = recipe, dtype, seed
+        self.name = f"{op}-{dtype}-{recipe.name}"
+        self.keywords: dict[str, Any] = {"op": op, **recipe.options}
+        self.options = Options(**self.keywords)
+
+    @cached_property
+    def inputs(self) -> dict[str, Array]:
+        rng, shape = np.random.default_rng([self.seed, *self.recipe.name.encode()]), self.recipe.shape
+        makers = {"x": self.recipe.x, **self.recipe.operands}
+        inputs = {name: self._stored(make(rng, shape)) for name, make in makers.items()}
+        if blocking := blocking_of(self.options, shape):  # a blocked tensor's padding lanes hold zeros
+            inputs["x"] = blocking.stored(blocking.logical(InMemory(inputs["x"]))).read(everything(shape))
+        if "dy" in inputs and not self.options.from_logits:
+            inputs["x"] = _result(self.options, {name: inputs[name] for name in inputs if name != "dy"})
+        return inputs
+
+    def expected(self) -> Array:
+        """The float64 definition, rounded once to the case's dtype."""
+        return _result(self.options, self.inputs)
+
+    def _stored(self, values: Array) -> Array:
+        return np.ascontiguousarray(values, dtypes.OUTPUTS[self.dtype] if values.dtype.kind == "f" else None)
+
+
+def cases(
+    ops: Sequence[Op] = OPS,
+    dtype_names: Sequence[str] = tuple(dtypes.OUTPUTS),
+    features: Sequence[str] = FEATURES,
+    seed: int = 0,
+) -> Iterator[Case]:
+    """The chosen cases, in the table's order."""
+    choices = (("op", ops, OPS), ("dtype", dtype_names, tuple(dtypes.OUTPUTS)), ("feature", features, FEATURES))
+    for name, chosen, known in choices:
+        for value in chosen:
+            require_choice(name, value, known)
+    recipes = [recipe for recipe in RECIPES if recipe.feature in features]
+    combinations = itertools.product(dict.fromkeys(ops), dict.fromkeys(dtype_names), recipes)
+    return (Case(recipe, op, dtype, seed) for op, dtype, recipe in combinations)
+
+
+def _result(options: Options, inputs: Mapping[str, Array]) -> Array:
+    problem, _ = bind(options, {name: InMemory(array) for name, array in inputs.items()})
+    out = problem.allocate()
+    reference.prepare(problem, None)({**inputs, "out": out})
+    return out
