@@ -1,0 +1,216 @@
+"""The error that rounding can explain, entry by entry. docs/verifying.md states the same bound in words.
+
+These are formulas for sweeps. Each may use the row values that earlier ones gave.
+"""
+
+import math
+from typing import NamedTuple
+
+from softmaxkit.masks import HIGHEST_FILL
+from softmaxkit.native.sweep_terms import Entries, Numbers, Term
+
+STEPS = 16.0  # eps of the compute type, for exp, the division and what lies between
+MASS_STEPS = 4.0  # those of them that a whole row can share
+HUGE = 1e300  # distances are held to this, so that a product with 0 is never NaN
+MOST_DRIFT = 1e3
+
+
+class Case(NamedTuple):
+    logarithm: bool
+    backward: bool
+    takes_logits: bool
+    drops: bool
+    biased: bool
+    capped: bool
+    accumulates: bool
+    rounds_logits: bool  # z is not exactly what is stored
+    has_rtol: bool
+    unusual: bool = False  # some rows of the block are empty or hold NaN
+    takes_uniform: bool = False  # an empty row may be uniform
+
+
+At = Entries[Case]
+
+
+def find_peak(at: At) -> dict[str, Term]:
+    """A row's peak is -inf if it is empty, and +inf if it holds NaN or +inf."""
+    if at.case.takes_logits:
+        value = _z(at)
+    else:
+        x = at.entry("x")
+        value = _kept(at, x if at.case.logarithm else at.where(at.equal(x, 0.0), -math.inf, x), -math.inf)
+    return {"peak": Term("most", at.smaller(value, math.inf))}
+
+
+def weigh(at: At) -> dict[str, Term]:
+    """The softmax's denominator, and how large the logits that make it up were before they were rounded."""
+    term = at.exp(-_distance(at))
+    return {"total": Term("sum", term), "weighted_size": Term("sum", term * _logit_size(at))}
+
+
+def find_uniform(at: At) -> dict[str, Term]:
+    """Whether a row departs from what an empty one gives by default, and the sums for a uniform row's gradient."""
+    expected, observed = at.entry("expected"), at.entry("observed")
+    if at.case.logarithm and not at.case.backward:
+        return {"departs": at.count(observed > HIGHEST_FILL)}
+    departs = at.count(abs(observed - expected) > abs(expected) * at.number("eps_out") + at.number("floor"))
+    return {"departs": departs, **({"all_dy": Term("sum", at.entry("dy"))} if at.case.backward else {})}
+
+
+def sum_gradient(at: At) -> dict[str, Term]:
+    """What the backward pass sums over a row: its value, its size, and how much y's own error can move it."""
+    dy = _kept(at, at.entry("dy"), 0.0, or_uniform=True)
+    if at.case.logarithm:
+        return {"sum": Term("sum", dy), "sum_size": Term("sum", abs(dy))}
+    y, y_error = _saved(at)
+    terms = {"sum": y * dy, "sum_size": y * abs(dy), "sum_error": y_error * abs(dy)}
+    return {name: Term("sum", value) for name, value in terms.items()}
+
+
+def expected_value(at: At) -> Numbers:
+    expected = at.entry("expected")
+    if not at.case.takes_uniform:
+        return expected
+    if at.case.backward:
+        dy, mean = at.entry("dy"), at.row("all_dy") * at.number("uniform")
+        uniform = (dy - mean) * at.number("slope") * (1.0 if at.case.logarithm else at.number("uniform"))
+        if at.case.capped:
+            uniform = uniform * (1.0 - _capped(at) * _capped(at))
+        return at.where(_is_uniform(at), expected + uniform, expected)
+    return at.where(_is_uniform(at), at.number("log_uniform" if at.case.logarithm else "uniform"), expected)
+
+
+def allowed_error(at: At, expected: Numbers, observed: Numbers) -> Numbers:
+    if at.case.has_rtol:
+        relative = abs(expected) * at.number("rtol")
+    elif at.case.backward:
+        relative = _gradient_error(at, expected)
+    elif at.case.logarithm:
+        relative = (1.0 + abs(expected)) * at.number("eps_out") + _drift(at)
+    else:
+        # A logit that is off by d multiplies its probability by exp(d) or divides it: it never makes it 0.
+        growth = _growth(at, _drift(at))
+        relative = expected * (at.where(observed < expected, growth / (1.0 + growth), growth) + at.number("eps_out"))
+    return relative + at.number("atol")
+
+
+def excused(at: At, expected: Numbers, observed: Numbers) -> Numbers:
+    """Where the two agree, although their difference may not be a number."""
+    agree = at.equal(expected, observed) | (at.is_nan(expected) & at.is_nan(observed))
+    if at.case.backward or at.case.logarithm:
+        overflows = at.equal(observed * expected, math.inf) & (abs(expected) > at.number("overflow"))
+        agree = agree | (overflows & at.equal(abs(observed), math.inf))
+    if at.case.logarithm and not at.case.backward:
+        agree = agree | (at.equal(expected, -math.inf) & (observed <= HIGHEST_FILL))
+    if at.case.unusual and at.case.drops:
+        # Engines that mask with a fill spread a row's NaN to its dropped entries.
+        agree = agree | (at.equal(at.row("peak"), math.inf) & at.is_nan(observed))
+    return agree
+
+
+def mass_terms(at: At, expected: Numbers, observed: Numbers) -> dict[str, Term]:
+    """A forward row's sum, the right sum, and what rounding each entry can add to their difference."""
+    if at.case.logarithm:
+        mass, right = at.exp(observed), at.exp(expected)
+        size = at.smaller(abs(expected), MOST_DRIFT)
+        slack = right * _growth(at, size * (at.number("eps_out") + at.number("eps_compute")))
+    else:
+        mass, right, slack = observed, expected, at.smaller(expected, at.number("floor"))
+    terms = {"mass": mass, "right_mass": right, "mass_slack": slack}
+    if at.case.drops:
+        dropped = at.where(at.flag("kept"), 0.0, abs(mass))
+        terms["dropped_mass"] = at.where(at.equal(right, 0.0) & (dropped > 0.0), dropped, 0.0)
+    return {name: Term("sum", value) for name, value in terms.items()}
+
+
+def _kept(at: At, value: Numbers, otherwise: float, or_uniform: bool = False) -> Numbers:
+    if not at.case.drops:
+        return value
+    kept = at.flag("kept")
+    return at.where(kept | _is_uniform(at) if or_uniform and at.case.takes_uniform else kept, value, otherwise)
+
+
+def _is_uniform(at: At) -> Numbers:
+    return at.equal(at.row("peak"), -math.inf) & (at.row("departs") > 0.0)
+
+
+def _capped(at: At) -> Numbers:
+    return at.tanh(at.entry("x") * (at.number("scale") / at.number("softcap")))
+
+
+def _score(at: At) -> Numbers:
+    return _capped(at) * at.number("softcap") if at.case.capped else at.entry("x") * at.number("scale")
+
+
+def _z(at: At) -> Numbers:
+    x = at.entry("x")
+    if not at.case.rounds_logits:
+        return _kept(at, x, -math.inf)
+    z = (_score(at) + at.entry("bias") if at.case.biased else _score(at)) * at.number("inverse_temperature")
+    held = at.smaller(HUGE, at.larger(-HUGE, z))
+    if at.case.biased:
+        held = at.where(at.equal(abs(at.entry("bias")), math.inf), z, held)
+    return _kept(at, at.where(at.equal(abs(x), math.inf), x, held), -math.inf)
+
+
+def _distance(at: At) -> Numbers:
+    """From the row's peak: 0 in an empty row."""
+    distance = at.smaller(at.row("peak") - _z(at), HUGE)
+    return at.where(at.equal(at.row("peak"), -math.inf), 0.0, distance) if at.case.unusual else distance
+
+
+def _logit_size(at: At) -> Numbers:
+    """What z's rounding error is proportional to. 0 where there is no finite z."""
+    if not at.case.rounds_logits:
+        return 0.0
+    size = abs(_score(at)) + abs(at.entry("bias")) if at.case.biased else abs(_score(at))
+    return at.where(_z(at) > -math.inf, at.smaller(size * at.number("inverse_temperature"), HUGE), 0.0)
+
+
+def _drift(at: At) -> Numbers:
+    """The error in the logarithm of a probability, before the result is rounded."""
+    steps = STEPS + 2.0 * _distance(at)
+    if at.case.rounds_logits:
+        steps = steps + _logit_size(at) + at.row("weighted_size") / at.row("total")
+    return steps * at.number("eps_compute") + at.number("eps_sum")
+
+
+def _growth(at: At, drift: Numbers) -> Numbers:
+    """(1 + drift / 8) ** 8 - 1: close to exp(drift) - 1 at a fraction of its cost."""
+    growth = at.smaller(drift, MOST_DRIFT) * 0.125
+    for _ in range(3):
+        growth = growth * (growth + 2.0)
+    return growth
+
+
+def _saved(at: At) -> tuple[Numbers, Numbers]:
+    """The probability that the backward pass works with, and how far the other implementation's may be off."""
+    if at.case.takes_logits:
+        # Autograd keeps the output, rounded to its type.
+        y = at.exp(-_distance(at)) / at.row("total")
+        logarithm = _distance(at) - at.number("log_uniform") if at.case.logarithm else 0.0
+        drift = _drift(at) + (1.0 + logarithm) * at.number("eps_out")
+    elif at.case.logarithm:
+        y, drift = at.exp(at.entry("x")), abs(at.entry("x")) * at.number("eps_compute")
+    else:
+        y, drift = abs(at.entry("x")), None
+    y = _kept(at, y, 0.0)
+    if at.case.takes_uniform:
+        y = at.where(_is_uniform(at), at.number("uniform"), y)
+    floor = at.number("floor" if at.case.takes_logits and not at.case.logarithm else "compute_floor")
+    return y, floor if drift is None else y * _growth(at, drift) + floor
+
+
+def _gradient_error(at: At, expected: Numbers) -> Numbers:
+    dy, total, total_size = abs(at.entry("dy")), abs(at.row("sum")), at.row("sum_size")
+    y, y_error = _saved(at)
+    eps = 2.0 * at.number("eps_out") + STEPS * at.number("eps_compute")
+    if at.case.logarithm:
+        error = (dy + y * total) * eps + y * total_size * at.number("eps_sum") + y_error * total
+    else:
+        summing = total_size * (at.number("eps_sum") + at.number("eps_compute")) + at.row("sum_error")
+        error = (dy + total) * (y * eps + y_error) + y * summing
+    error = _kept(at, (error + at.number("floor")) * abs(at.number("slope")), 0.0, or_uniform=True)
+    if at.case.accumulates:
+        return error + (abs(expected) + abs(at.entry("add_to"))) * (at.number("eps_out") + at.number("eps_compute"))
+    return error

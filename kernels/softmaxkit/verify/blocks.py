@@ -1,0 +1,174 @@
+"""Blocks of whole rows, which formulas sweep over. A block too large for memory is read again for each sweep."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from softmaxkit import dtypes, tiles
+from softmaxkit.dtypes import Array
+from softmaxkit.native.sweep_terms import Formula
+from softmaxkit.sources import Region, Shape, Source, read_under, shape_of
+from softmaxkit.streaming import Progress
+from softmaxkit.verify import interpreter
+
+Outcome = TypeVar("Outcome")
+Rows = dict[str, Array]  # flat, one f64 for each row of a block
+Readers = Mapping[str, Callable[[Region], Array]]  # by operand; what they return broadcasts to the region
+
+MOST_INTERPRETED = 1 << 14  # entries of a tensor that NumPy finishes sooner than a kernel loads
+SHORTEST_RUN = 16  # entries that must lie together, along or across rows, to fill the widest vectors
+
+
+class Grid(NamedTuple):
+    """How a tensor is cut into rows and tiles."""
+
+    shape: Shape
+    axes: Shape  # along a row
+    order: Shape  # of the axes in memory, slowest first
+    tile: Shape
+    threads: int = 1
+    compiled: bool = False
+
+    @property
+    def row_shape(self) -> Shape:
+        return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.shape))
+
+    def walk(
+        self,
+        readers: Readers,
+        numbers: Mapping[str, float],
+        work: Callable[["Block"], Outcome],
+        progress: Progress = lambda share: None,
+    ) -> Iterator[Outcome]:
+        """`work` on each block. Threads share out the blocks or, if those are few, each block's tiles."""
+        whole = tuple(self.shape[axis] if axis in self.axes else step for axis, step in enumerate(self.tile))
+        count = tiles.count(self.shape, whole)
+        within = self.threads if whole != self.tile and count < 4 * self.threads else 1
+        outcomes = tiles.walk(
+            tiles.regions(self.shape, whole, self.order),
+            lambda region: work(Block(self, region, readers, numbers, within)),
+            min(count, self.threads // within),
+        )
+        for done, outcome in enumerate(outcomes, 1):
+            progress(done / count)
+            yield outcome
+
+
+class Tile:
+    """A region's operands, each read once and laid out as [outer, along the row, inner]."""
+
+    def __init__(self, grid: Grid, region: Region, readers: Readers) -> None:
+        self.grid, self.region, self.readers = grid, region, readers
+        self.lengths = shape_of(region)
+        self.groups = _group_axes(grid, self.lengths)
+        self.order = sum(self.groups, ())
+        outer, along, inner = (math.prod(self.lengths[axis] for axis in group) for group in self.groups)
+        self.shape = (outer, along, inner)
+        self._operands: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._operands:
+            values = self.readers[name](self.region)
+            if values.shape != self.lengths:
+                values = np.broadcast_to(values, self.lengths)
+            laid = np.ascontiguousarray(values.transpose(self.order), dtypes.in_native_order(values.dtype))
+            self._operands[name] = laid.reshape(self.shape)
+        return self._operands[name]
+
+    def restored(self, values: Array) -> Array:
+        """Values for each entry, back on the tensor's axes."""
+        return values.reshape([self.lengths[axis] for axis in self.order]).transpose(np.argsort(self.order))
+
+    def index_of(self, place: int) -> Shape:
+        """The tensor's index of the entry at a flat place in an operand."""
+        index = [part.start for part in self.region]
+        for axis in reversed(self.order):
+            place, offset = divmod(place, self.lengths[axis])
+            index[axis] += offset
+        return tuple(index)
+
+
+def _group_axes(grid: Grid, lengths: Shape) -> tuple[Shape, Shape, Shape]:
+    """The axes before, along and after the rows: as they lie in memory, unless that makes for short runs."""
+    along = tuple(axis for axis in grid.order if axis in grid.axes)
+    across = tuple(axis for axis in grid.order if axis not in grid.axes)
+    first = grid.order.index(along[0])
+    if grid.order[first : first + len(along)] == along:
+        after = across[first:]
+        if math.prod(lengths[axis] for axis in after) >= SHORTEST_RUN:
+            return across[:first], along, after
+    if math.prod(lengths[axis] for axis in along) >= SHORTEST_RUN:
+        return across, along, ()
+    return (), along, across
+
+
+class Block:
+    """Whole rows, in the order of memory. `rows` holds what the sweeps have found so far, for the next to use."""
+
+    def __init__(self, grid: Grid, region: Region, readers: Readers, numbers: Mapping[str, float], threads: int):
+        self.grid, self.region, self.readers, self.numbers, self.threads = grid, region, readers, numbers, threads
+        self.rows: Rows = {}
+        self.lengths = tuple(1 if axis in grid.axes else length for axis, length in enumerate(shape_of(region)))
+        self.row_count = math.prod(self.lengths)
+        whole = all(grid.tile[axis] >= grid.shape[axis] for axis in grid.axes)
+        self._held = Tile(grid, region, readers) if whole else None
+
+    def per_row(self, source: Source) -> Array:
+        """A tensor that broadcasts to one value per row."""
+        return self._flat(read_under(source, self.region))
+
+    @cached_property
+    def row_numbers(self) -> Array:
+        """Each row's place among all of the tensor's, in C order."""
+        return self._flat(places(self.region, self.grid.row_shape))
+
+    def sweep(self, formula: Formula, case: Hashable) -> None:
+        self.visit(formula, case, lambda tile, terms: None)
+
+    def visit(self, formula: Formula, case: Hashable, look: Callable[[Tile, Rows], Outcome]) -> list[Outcome]:
+        """Sweep, and call `look` with each tile and its terms."""
+        signature = interpreter.signature_of(formula, case)
+
+        def work(region: Region) -> tuple[Rows, Outcome]:
+            tile = self._held or Tile(self.grid, region, self.readers)
+            operands = {name: tile[name] for name in signature.entries}
+            if self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN:
+                from softmaxkit.native import sweeps  # LLVM is slow to import, and small tensors need none
+
+                terms = sweeps.evaluate(formula, case, signature, tile.shape, operands, self.rows, self.numbers)
+            else:
+                terms = interpreter.evaluate(formula, case, tile.shape, operands, self.rows, self.numbers)
+            return {name: terms[name] for name, kind in signature.terms if kind != "each"}, look(tile, terms)
+
+        parts = tiles.walk(self._regions(), work, self.threads)
+        totals, first = next(parts)
+        outcomes, kinds = [first], dict(signature.terms)
+        for terms, outcome in parts:
+            with np.errstate(all="ignore"):
+                for name, total in totals.items():
+                    (np.add if kinds[name] == "sum" else np.fmax)(total, terms[name], out=total)
+            outcomes.append(outcome)
+        self.rows.update(totals)
+        return outcomes
+
+    def _regions(self) -> Iterator[Region]:
+        if self._held:
+            yield self.region
+            return
+        for part in tiles.regions(shape_of(self.region), self.grid.tile, self.grid.order):
+            yield tuple(part[axis] if axis in self.grid.axes else own for axis, own in enumerate(self.region))
+
+    def _flat(self, values: Array) -> Array:
+        full = values if values.shape == self.lengths else np.broadcast_to(values, self.lengths)
+        return full.transpose(self.grid.order).ravel()
+
+
+def places(region: Region, shape: Shape) -> Array:
+    """The C-order place in `shape` of each entry of the region. Axes on which `shape` has length 1 don't count."""
+    place = np.zeros((), np.int64)
+    for part, length in zip(region, shape, strict=True):
+        place = place[..., None] if length == 1 else place[..., None] * length + np.arange(part.start, part.stop)
+    return place

@@ -1,0 +1,186 @@
+"""Puts blocks of rows through the allowance. `judge` does the same for a small sample in memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from softmaxkit import dtypes, reference
+from softmaxkit.backends import reference as reference_backend
+from softmaxkit.binding import bind
+from softmaxkit.dtypes import F32, F64, Array, DType
+from softmaxkit.native.sweep_terms import Term
+from softmaxkit.options import Options
+from softmaxkit.problem import Operand, Problem
+from softmaxkit.sources import InMemory, Region, Source, everything, origin_of, read_under, shape_of
+from softmaxkit.verify import allowance, shares
+from softmaxkit.verify.allowance import At, Case
+from softmaxkit.verify.blocks import Block, Grid, Readers, Rows, Tile
+from softmaxkit.verify.tolerance import Tolerance, precision_of
+
+Outcome = TypeVar("Outcome")
+LEAST_MASS = 1e-20  # a row of entries that are each within f32's floor of 0 sums to less
+
+
+class Ruling(NamedTuple):
+    """For each row of a block."""
+
+    case: Case
+    share: Array  # the worst of its entries' and its sum's
+    mass_share: Array | None
+
+
+class Judge:
+    """The bound for one problem. `problem` gives the expected values, in f64."""
+
+    def __init__(self, options: Options, inputs: Mapping[str, Source], observed: DType, tolerance: Tolerance) -> None:
+        stated = observed if options.out_dtype is None else dtypes.output_dtype(options.out_dtype)
+        fill = options.empty_rows if tolerance.empty_rows in (None, "ignore") else tolerance.empty_rows
+        self.problem, self.sources = bind(replace(options, out_dtype=F64, empty_rows=fill), inputs)
+        self.tolerance, self.out = tolerance, precision_of(stated).coarser(precision_of(observed))
+        self.out_dtype = max(stated, observed, key=lambda dtype: precision_of(dtype).eps)
+        x = precision_of(inputs["x"].dtype)
+        usual = F64 if max(x.eps, self.out.eps) < precision_of(F32).eps else F32
+        self.compute_dtype = dtypes.OUTPUTS[tolerance.compute] if tolerance.compute else usual
+        self.bounds_mass = not self.problem.backward and tolerance.rtol is None and tolerance.atol is None
+        self.takes_uniform = tolerance.empty_rows is None and fill == "zero"
+        self.case = self._case(narrows=x.eps < precision_of(self.compute_dtype).eps)
+        self.numbers = self._numbers(usual)
+
+    def readers(self, expected: Callable[[Region], Array], observed: Source) -> Readers:
+        def reader(source: Source) -> Callable[[Region], Array]:
+            return lambda region: read_under(source, region)
+
+        readers = {name: reader(source) for name, source in self.sources.items()}
+        return readers | {"expected": expected, "observed": observed.read, "kept": self._kept}
+
+    def rule(self, block: Block, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
+        """Sweep a block. `look` sees each tile with its entries' shares."""
+        case = self._survey(block)
+        seen = block.visit(measure, case, look)
+        rows = block.rows
+        if not self.bounds_mass:
+            return Ruling(case, rows["worst"], None), seen
+        with np.errstate(all="ignore"):
+            allowed = rows["right_mass"] * self.numbers["eps_mass"] + rows["mass_slack"] + LEAST_MASS
+            # A row with NaN has no sum to speak of, and its entries have been judged.
+            mass_share = np.fmax(np.abs(rows["mass"] - rows["right_mass"]) / allowed, 0.0)
+        return Ruling(case, np.maximum(rows["worst"], mass_share), mass_share), seen
+
+    def _survey(self, block: Block) -> Case:
+        """Find the row values that the allowance depends on."""
+        case, rows = self.case, block.rows
+        block.sweep(allowance.find_peak, case)
+        sinks = block.per_row(self.sources["sinks"]).astype(F64) if "sinks" in self.sources else None
+        if sinks is not None and case.takes_logits:
+            rows["peak"] = np.maximum(rows["peak"], np.fmin(sinks, np.inf))
+        if not np.isfinite(rows["peak"]).all():
+            case = case._replace(unusual=True)
+            if self.takes_uniform and (rows["peak"] == -np.inf).any():
+                block.sweep(allowance.find_uniform, case)
+                case = case._replace(takes_uniform=True)
+        if case.takes_logits and (case.rounds_logits or case.backward):
+            block.sweep(allowance.weigh, case)
+            if sinks is not None:
+                with np.errstate(all="ignore"):
+                    rows["total"] += np.fmax(np.exp(sinks - rows["peak"]), 0.0)
+        if case.backward:
+            block.sweep(allowance.sum_gradient, case)
+        return case
+
+    def _kept(self, region: Region) -> Array:
+        arrays = {name: read_under(self.sources[name], region) for name in ("mask", "lengths") if name in self.sources}
+        tile = self.problem.with_operands(x=Operand(shape_of(region), F64, ()))
+        return reference.kept_entries(tile, arrays, origin_of(region))
+
+    def _case(self, narrows: bool) -> Case:
+        problem, options = self.problem, self.problem.options
+        biased, capped = "bias" in self.sources, options.softcap is not None
+        return Case(
+            logarithm=options.logarithm,
+            backward=problem.backward,
+            takes_logits=problem.takes_logits,
+            drops=problem.drops,
+            biased=biased,
+            capped=capped,
+            accumulates="add_to" in self.sources,
+            rounds_logits=narrows or biased or capped or options.scale != 1 or options.temperature != 1,
+            has_rtol=self.tolerance.rtol is not None,
+        )
+
+    def _numbers(self, usual: DType) -> dict[str, float]:
+        options, length, tolerance = self.problem.options, max(self.problem.row_length, 1), self.tolerance
+        compute, out = precision_of(self.compute_dtype), self.out
+        # Sums are never taken to be narrower than f32: with bf16's eps here, a long row of zeros would pass.
+        eps_sum = 2 * math.sqrt(length) * min(precision_of(F32).eps, max(precision_of(usual).eps, compute.eps))
+        floor = max(out.floor, compute.floor)
+        return {
+            "eps_out": out.eps,
+            "eps_compute": compute.eps,
+            "eps_sum": eps_sum,
+            "eps_mass": out.eps + allowance.MASS_STEPS * compute.eps + eps_sum,
+            "floor": floor,
+            "compute_floor": compute.floor,
+            "atol": floor if tolerance.atol is None else tolerance.atol,
+            "rtol": tolerance.rtol or 0.0,
+            "overflow": min(out.largest, compute.largest) * (1 - 2 * max(out.eps, compute.eps)),
+            "smallest_normal": out.smallest_normal,
+            "inverse_eps": 1 / out.eps,
+            "scale": options.scale,
+            "softcap": options.softcap or 1.0,
+            "inverse_temperature": 1 / options.temperature,
+            "slope": options.scale / options.temperature,
+            "uniform": 1 / length,
+            "log_uniform": -math.log(length),
+        }
+
+
+def _pair(at: At) -> shares.Pair:
+    expected, observed = allowance.expected_value(at), at.entry("observed")
+    allowed = allowance.allowed_error(at, expected, observed)
+    return shares.Pair(expected, observed, allowed, allowance.excused(at, expected, observed))
+
+
+def measure(at: At) -> dict[str, Term]:
+    pair = _pair(at)
+    terms = shares.measures(at, pair)
+    if at.case.takes_uniform:
+        terms["substitute"] = Term("each", pair.expected)
+    return terms if at.case.backward else terms | allowance.mass_terms(at, pair.expected, pair.observed)
+
+
+def count_failures(at: At) -> dict[str, Term]:
+    return shares.counts(at, _pair(at))
+
+
+def judge(
+    options: Options,
+    inputs: Mapping[str, Array],
+    observed: Array,
+    tolerance: Tolerance,
+    expected: Array | None = None,
+) -> Array:
+    """Each entry's error as a share of its allowance, never NaN. Above 1 fails. Compiles nothing.
+
+    `inputs` are as `bind` takes them, without a layout. In a row that fails by its sum alone, every entry gets
+    the sum's share. `expected` stands in for the right result, with the allowance that `inputs` give.
+    """
+    bound = Judge(options, {name: InMemory(array) for name, array in inputs.items()}, observed.dtype, tolerance)
+    problem, region = bound.problem, everything(bound.problem.shape)
+    if expected is None:
+        expected = problem.allocate()
+        arrays = {name: read_under(source, region) for name, source in bound.sources.items()}
+        reference_backend.prepare(problem, 1)(arrays | {"out": expected})
+    else:
+        bound.takes_uniform = False
+    grid = Grid(problem.shape, problem.axes, tuple(range(len(region))), problem.shape)
+    readers = bound.readers(InMemory(expected.reshape(grid.shape)).read, InMemory(observed.reshape(grid.shape)))
+    block = Block(grid, region, readers, bound.numbers, 1)
+    ruling, (share,) = bound.rule(block, lambda tile, terms: tile.restored(terms["share"]))
+    by_sum = np.where(block.rows["worst"] > 1, 0.0, ruling.share).reshape(grid.row_shape)
+    share = np.where(by_sum > 1, by_sum, share)
+    if tolerance.empty_rows == "ignore":
+        share = np.where(block.rows["peak"].reshape(grid.row_shape) == -np.inf, 0.0, share)
+    return share.reshape(observed.shape)

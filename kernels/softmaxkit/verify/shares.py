@@ -1,0 +1,51 @@
+"""Sweep terms that `check` and `diff` have in common: each error as a share of its allowance, and counts."""
+
+import math
+from typing import Any, NamedTuple
+
+from softmaxkit.native.sweep_terms import Entries, Numbers, Term
+
+
+class Pair(NamedTuple):
+    expected: Numbers
+    observed: Numbers
+    allowed: Numbers
+    excused: Numbers  # they agree, whatever their difference is
+
+
+def share_of(at: Entries[Any], pair: Pair) -> Numbers:
+    """Above 1 fails. Never NaN: an error or an allowance that is not a number makes it infinite."""
+    return at.where(pair.excused, 0.0, at.smaller(abs(pair.observed - pair.expected) / pair.allowed, math.inf))
+
+
+def measures(at: Entries[Any], pair: Pair) -> dict[str, Term]:
+    """What every entry is put through."""
+    share = share_of(at, pair)
+    error = at.where(pair.excused, 0.0, abs(pair.observed - pair.expected))
+    ulps, relative = in_units(at, error, pair.expected)
+    return {
+        "share": Term("each", share),
+        "worst": Term("most", share),
+        "largest_error": Term("most", error),
+        "largest_ulps": Term("most", ulps),
+        "largest_relative": Term("most", relative),
+    }
+
+
+def in_units(at: Entries[Any], error: Numbers, expected: Numbers) -> tuple[Numbers, Numbers]:
+    """An error in units of the last place, and relative to the value. Tiny values count as the smallest normal."""
+    size = at.larger(abs(expected), at.number("smallest_normal"))
+    return error / at.binade(size) * at.number("inverse_eps"), error / size
+
+
+def counts(at: Entries[Any], pair: Pair) -> dict[str, Term]:
+    """How the failing entries fail. Only blocks with a failure are put through this."""
+    expected, observed = pair.expected, pair.observed
+    fails = share_of(at, pair) > 1.0
+    return {
+        "failing": at.count(fails),
+        "unexpected_nan": at.count(fails & at.is_nan(observed)),
+        "unexpected_infinity": at.count(fails & at.equal(abs(observed), math.inf)),
+        "unexpected_finite": at.count(fails & (abs(observed) < math.inf) & ~(abs(expected) < math.inf)),
+        "unexpected_zero": at.count(fails & at.equal(observed, 0.0)),
+    }
