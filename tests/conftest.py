@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -14,6 +15,10 @@ from hypothesis import HealthCheck, settings
 if "SOFTMAXKIT_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="softmaxkit-tests-")
     os.environ["SOFTMAXKIT_CACHE"] = _cache.name
+
+# Without a GPU the cuda backend's kernels run in Triton's interpreter. Asking PyTorch would take seconds.
+if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

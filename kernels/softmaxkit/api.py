@@ -54,6 +54,8 @@ def softmax(x: ArrayLike, axis: Axes = -1, **keywords: Unpack[Keywords]) -> Arra
         layout, channels: a channel-blocked layout, and the true channel count.
         out, out_dtype: where the result goes, which may be an input, and its type.
         backend="native", threads: the engine, and how many threads it uses (default: one per core).
+
+    A PyTorch tensor on a GPU goes to backend="cuda" and gives a tensor on that GPU, with no copy to the host.
     """
     return call("softmax", x, None, axis, keywords)
 

@@ -1,7 +1,8 @@
 """Takes a Python call to a kernel. A call like an earlier one skips validation and planning."""
 
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from softmaxkit.dtypes import BOOL, Array
 from softmaxkit.errors import InputError
 from softmaxkit.options import Op, Options, require_count
 from softmaxkit.problem import Operand, Problem
-from softmaxkit.sources import InMemory, Source, everything
+from softmaxkit.sources import InMemory, Source, Tensor, everything
+
+Held = TypeVar("Held")
 
 TENSORS = frozenset(("mask", "lengths", "bias", "sinks", "out"))
 MOST_REMEMBERED = 1024
@@ -21,7 +24,12 @@ _prepared: dict[object, tuple[Problem, Kernel]] = {}
 
 
 def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Array:
-    x = np.asarray(x)
+    if type(x) is not np.ndarray:
+        if _is_on_device(x, keywords):
+            from softmaxkit.cuda import tensors
+
+            return cast(Array, tensors.call(op, x, dy, axis, keywords))
+        x = np.asarray(x)
     arrays = {"x": x}
     key: list[object] = [op, axis, x.shape, x.strides, x.dtype]
     if dy is not None:
@@ -29,19 +37,17 @@ def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Arr
         key += dy.shape, dy.strides, dy.dtype
     for name, value in keywords.items():
         if name in TENSORS and value is not None:
-            arrays[name] = value = _as_operand(name, value)
+            arrays[name] = value = as_operand(name, value)
             key += name, value.shape, value.strides, value.dtype
         else:
             key += name, value
-    out = arrays.get("out")
-    if keywords.get("accumulate"):
-        if out is None:
-            raise InputError("accumulate adds to what out holds", {"out": ...})
-        arrays["add_to"] = out
+    out = take_out(arrays, keywords)
     try:
         problem, kernel = _prepared[tuple(key)]
     except (KeyError, TypeError):
-        problem, kernel = _prepare(op, axis, arrays, keywords, key)
+        problem, kernel = _prepare(op, axis, arrays, keywords)
+        if not isinstance(axis, list):
+            remember(_prepared, tuple(key), (problem, kernel))
     if out is None:
         arrays["out"] = out = problem.allocate().reshape(x.shape)
     else:
@@ -50,7 +56,34 @@ def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Arr
     return out
 
 
-def _as_operand(name: str, value: Any) -> Array:
+def _is_on_device(x: object, keywords: Mapping[str, Any]) -> bool:
+    """Whether `x` is a PyTorch tensor for the cuda backend to use in place. Never imports PyTorch to find out."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor) or not (x.is_cuda or keywords.get("backend") == "cuda"):
+        return False
+    backends.load("cuda")
+    from softmaxkit.cuda import device
+
+    return device.holds(x)
+
+
+def take_out(operands: dict[str, Held], keywords: Mapping[str, Any]) -> Held | None:
+    """`out`, which also becomes the operand `add_to` if the call accumulates."""
+    out = operands.get("out")
+    if keywords.get("accumulate"):
+        if out is None:
+            raise InputError("accumulate adds to what out holds", {"out": ...})
+        operands["add_to"] = out
+    return out
+
+
+def remember(memory: dict[object, Held], key: object, prepared: Held) -> None:
+    if len(memory) >= MOST_REMEMBERED:
+        memory.clear()
+    memory[key] = prepared
+
+
+def as_operand(name: str, value: Any) -> Array:
     if name == "out":
         if not (isinstance(value, np.ndarray) and value.flags.writeable):
             raise InputError("out must be a writable NumPy array")
@@ -78,32 +111,28 @@ def _coincide(first: Array, second: Array) -> bool:
     return layouts[0] == layouts[1]
 
 
-def _prepare(
-    op: Op, axis: Any, arrays: Mapping[str, Array], keywords: Mapping[str, Any], key: list[object]
-) -> tuple[Problem, Kernel]:
-    settings = {name: value for name, value in keywords.items() if name not in TENSORS and name != "accumulate"}
-    backend, threads = backends.load(settings.pop("backend", "native")), settings.pop("threads", None)
-    require_count("threads", threads)
+def validate(
+    op: Op, axis: Any, inputs: Mapping[str, Source], out: Tensor | None, keywords: Mapping[str, Any]
+) -> tuple[Problem, dict[str, Source]]:
+    """`bind`, from a call's arguments."""
+    require_count("threads", keywords.get("threads"))
+    others = TENSORS | {"accumulate", "backend", "threads"}
+    settings = {name: value for name, value in keywords.items() if name not in others}
     options = Options(op=op, axis=tuple(axis) if isinstance(axis, list) else axis, **settings)
-    out = arrays.get("out")
-    if (
-        out is not None
-        and out.size
-        and 0 in (stride for stride, length in zip(out.strides, out.shape, strict=True) if length > 1)
-    ):
-        raise InputError("out is broadcast: several of its entries share one place in memory")
-    problem, _ = bind(options, _as_sources(arrays), out)
+    if out is not None and all(out.shape):
+        moving = [stride for stride, length in zip(out.strides, out.shape, strict=True) if length > 1]
+        if 0 in moving:
+            raise InputError("out is broadcast: several of its entries share one place in memory")
+    return bind(options, inputs, out)
+
+
+def _prepare(op: Op, axis: Any, arrays: Mapping[str, Array], keywords: Mapping[str, Any]) -> tuple[Problem, Kernel]:
+    backend = backends.load(keywords.get("backend", "native"))
+    problem, _ = validate(op, axis, _as_sources(arrays), arrays.get("out"), keywords)
     if not problem.size:
-        kernel: Kernel = _do_nothing
-    elif options.layout:
-        kernel = _reblocking(problem, backend.prepare(problem, threads))
-    else:
-        kernel = backend.prepare(problem, threads)
-    if len(_prepared) >= MOST_REMEMBERED:
-        _prepared.clear()
-    if not isinstance(axis, list):
-        _prepared[tuple(key)] = problem, kernel
-    return problem, kernel
+        return problem, _do_nothing
+    kernel = backend.prepare(problem, keywords.get("threads"))
+    return problem, _reblocking(problem, kernel) if problem.options.layout else kernel
 
 
 def _as_sources(arrays: Mapping[str, Array]) -> dict[str, Source]:

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs. Importing any module here imports PyTorch and Triton."""

@@ -1,0 +1,141 @@
+"""Addresses, loads and stores of a patch: a block of rows by steps, however they lie in memory."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from softmaxkit.cuda.conversions import narrowed, widened
+from softmaxkit.cuda.device import Block, inline
+from softmaxkit.cuda.variant import RAMPS, Operands, Variant
+
+X, DY, BIAS, SINKS, ADD_TO, MASK, LENGTHS, OUT = map(tl.constexpr, range(len(Operands._fields)))
+RAMP_COUNT = tl.constexpr(len(RAMPS))
+LENGTHS_RAMP, PADDING_RAMP = (tl.constexpr(RAMPS.index(name)) for name in ("lengths", "padding"))
+
+
+class Unit(NamedTuple):
+    """A program's rows, and the kernel's arguments."""
+
+    pointers: Operands
+    rows: Any  # spans
+    steps: Any
+    starts: Any  # of the ramps
+    numbers: Any
+    index: Any  # of its rows, on each axis: [rows, 1]
+    present: Any
+
+
+class Patch(NamedTuple):
+    index: Any  # of its steps, on each axis: [1, steps]
+    present: Any  # inside the tensor
+    wanted: Any  # worth loading
+    kept: Any
+
+
+@triton.constexpr_function
+def compute_type(variant: Variant) -> Any:
+    return tl.float64 if variant.formula.compute == "f64" else tl.float32
+
+
+@triton.constexpr_function
+def integer_type(wide: bool) -> Any:
+    return tl.int64 if wide else tl.int32
+
+
+@inline
+def positions(number: Block, size: tl.constexpr, vector: tl.constexpr, variant: tl.constexpr) -> Block:
+    """The flat indices of block `number`. The hints stop a narrow operand from claiming a longer vector."""
+    within = tl.max_contiguous(tl.multiple_of(tl.arange(0, size), vector), vector)
+    return tl.cast(number, integer_type(variant.wide_indices)) * size + within
+
+
+@inline
+def unravel(flat: Block, span: Block, rows: tl.constexpr, steps: tl.constexpr, variant: tl.constexpr) -> Block:
+    """The index on each axis of `span`, and whether it lies inside. A vector is `rows` by `steps`."""
+    index: Block = ()
+    present = tl.full(flat.shape, True, tl.int1)
+    for axis in tl.static_range(len(span.extents)):
+        position = flat
+        if axis < len(span.extents) - 1:  # a single axis needs no division
+            period = _value(span.padded if axis == 0 else span.extents[axis], flat)
+            position, flat = flat % period, tl.max_constancy(flat // period, (rows, steps))
+            if axis == 0:
+                position = tl.max_contiguous(tl.multiple_of(position, (rows, steps)), (rows, steps))
+        if axis == 0 or axis == len(span.extents) - 1:
+            present &= position < _value(span.extents[axis], flat)
+        index += (position.to(integer_type(variant.wide_offsets)),)
+    return index, present
+
+
+@inline
+def patch_at(unit: Unit, number: Block, variant: tl.constexpr) -> Block:
+    flat = positions(number, variant.steps, variant.step_vector, variant)[None, :]
+    index, inside = unravel(flat, unit.steps, 1, variant.step_vector, variant)
+    present = unit.present & inside
+    kept, wanted = present, present
+    for ramp in tl.static_range(RAMP_COUNT):
+        if variant.ramps[ramp]:
+            kept &= _below(unit, index, ramp, variant)
+            if variant.skips:
+                # A load is a vector only if its condition is provably the same for the whole vector.
+                first = tl.max_constancy(index[0] & -variant.step_vector, (1, variant.step_vector))
+                last = first + (variant.step_vector - 1)
+                wanted &= _below(unit, (first,), ramp, variant) | _below(unit, (last,), ramp, variant)
+    if variant.masked:
+        kept &= tl.load(_addresses(unit, index, MASK), wanted, other=0)
+    return Patch(index, present, wanted, kept)
+
+
+@inline
+def load(unit: Unit, patch: Patch, operand: tl.constexpr, variant: tl.constexpr) -> Block:
+    """Entries that are not kept may hold anything."""
+    stored = tl.load(_addresses(unit, patch.index, operand), patch.present if operand == ADD_TO else patch.wanted)
+    return widened(stored, variant.bytewise[operand], compute_type(variant))
+
+
+@inline
+def load_sinks(unit: Unit, variant: tl.constexpr) -> Block:
+    stored = tl.load(_row_addresses(unit, SINKS), unit.present)
+    return widened(stored, variant.bytewise[SINKS], compute_type(variant))
+
+
+@inline
+def store(unit: Unit, patch: Patch, value: Block, variant: tl.constexpr) -> None:
+    if variant.ramps[PADDING_RAMP]:
+        value = tl.where(_below(unit, patch.index, PADDING_RAMP, variant), value, 0.0)
+    tl.store(_addresses(unit, patch.index, OUT), narrowed(value, unit.pointers.out.dtype.element_ty), patch.present)
+
+
+@inline
+def _below(unit: Unit, index: Block, ramp: tl.constexpr, variant: tl.constexpr) -> Block:
+    """Whether a ramp keeps each entry, for one comparison each."""
+    limit = -unit.starts[ramp].to(index[0].dtype) - _offset(unit.index, unit.rows.ramp_steps[ramp])
+    if ramp == LENGTHS_RAMP:
+        lengths = tl.maximum(tl.load(_row_addresses(unit, LENGTHS), unit.present), 0).to(tl.uint64)
+        limit += tl.minimum(lengths, (1 << 62) if variant.wide_offsets else (1 << 30) + 1).to(limit.dtype)
+    return _offset(index, unit.steps.ramp_steps[ramp]) < limit
+
+
+@inline
+def _row_addresses(unit: Unit, operand: tl.constexpr) -> Block:
+    return unit.pointers[operand] + _offset(unit.index, unit.rows.strides[operand])
+
+
+@inline
+def _addresses(unit: Unit, index: Block, operand: tl.constexpr) -> Block:
+    return _row_addresses(unit, operand) + _offset(index, unit.steps.strides[operand])
+
+
+@inline
+def _offset(index: Block, strides: Block) -> Block:
+    offset = index[0] * _value(strides[0], index[0])
+    for axis in tl.static_range(1, len(index)):
+        offset += index[axis] * _value(strides[axis], offset)
+    return offset
+
+
+@inline
+def _value(count: Block, index: Block) -> Block:
+    """A `Count`, in the type of `index`."""
+    return tl.cast(count[0], index.dtype) * count[1]
