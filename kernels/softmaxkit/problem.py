@@ -85,6 +85,12 @@ class Problem:
     def drops(self) -> bool:
         return bool(self.ramps) or "mask" in self.operands
 
+    @property
+    def empty_fill(self) -> float:
+        """The forward result in an empty row."""
+        fill = {"zero": 0.0, "nan": math.nan, "uniform": 1 / self.row_length}[self.options.empty_rows]
+        return (math.log(fill) if fill else -math.inf) if self.options.logarithm else fill
+
     @cached_property
     def order(self) -> Shape:
         """Axes from the slowest to the fastest in x's memory."""

@@ -15,14 +15,36 @@ OverRows = Callable[[np.ufunc, Array], Array]
 
 def evaluate(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRows) -> Array:
     """The float64 result for the region that starts at `origin`."""
-    values = {name: arrays[name].astype(np.float64) for name in arrays if name not in ("mask", "out")}
-    kept = kept_entries(problem, arrays, origin)
+    values, kept = _as_float64(arrays), kept_entries(problem, arrays, origin)
     with np.errstate(all="ignore"):
         result = (_backward if problem.backward else _forward)(problem, values, kept, over_rows)
         result = result + values.get("add_to", 0.0)
     if "padding" in problem.ramps:
         return np.where(ramp_values(problem, "padding", origin) < 0, result, 0.0)
     return result
+
+
+def gradient_size(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRows) -> Array:
+    """What a gradient's error is measured against: its formula with every term made positive."""
+    values = _as_float64(arrays)
+    values["dy"] = abs(values["dy"])
+    with np.errstate(all="ignore"):
+        size = _backward(problem, values, kept_entries(problem, arrays, origin), over_rows, np.add)
+    return np.asarray(np.abs(size) + np.abs(values.get("add_to", 0.0)))
+
+
+def over_whole_rows(problem: Problem) -> OverRows:
+    def over_rows(combine: np.ufunc, values: Array) -> Array:
+        # NumPy sums pairwise only along contiguous memory; a serial sum of a long column loses digits.
+        last = tuple(range(-len(problem.axes), 0))
+        rows = np.ascontiguousarray(np.moveaxis(np.broadcast_to(values, problem.shape), problem.axes, last))
+        return np.asarray(combine.reduce(rows, axis=last)).reshape(problem.row_shape)
+
+    return over_rows
+
+
+def _as_float64(arrays: Arrays) -> dict[str, Array]:
+    return {name: array.astype(np.float64) for name, array in arrays.items() if name not in ("mask", "out")}
 
 
 def kept_entries(problem: Problem, arrays: Arrays, origin: Shape) -> Array:
@@ -50,6 +72,14 @@ def logits(problem: Problem, x: Array, bias: Array | float) -> Array:
     return np.where(np.isinf(x), x, np.where(np.isinf(bias), x + bias, z))
 
 
+def slope(problem: Problem, x: Array) -> Array | float:
+    """dz/dx."""
+    options, linear = problem.options, problem.options.scale / problem.options.temperature
+    if options.softcap:
+        return np.asarray(linear / np.cosh(options.scale * np.nan_to_num(x, nan=np.nan) / options.softcap) ** 2)
+    return linear
+
+
 def _normalise(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> tuple[Array, ...]:
     """Probabilities, their logarithms, and which rows are empty."""
     z = np.where(kept, logits(problem, values["x"], values.get("bias", 0.0)), -np.inf)
@@ -67,13 +97,13 @@ def _normalise(problem: Problem, values: Arrays, kept: Array, over_rows: OverRow
 
 def _forward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Array:
     y, log_y, empty = _normalise(problem, values, kept, over_rows)
-    fill = {"zero": 0.0, "nan": np.nan, "uniform": 1 / problem.row_length}[problem.options.empty_rows]
-    if problem.options.logarithm:
-        return np.where(empty, np.log(fill), np.where(kept, log_y, -np.inf))
-    return np.where(empty, fill, np.where(kept, y, 0.0))
+    result = np.where(kept, log_y, -np.inf) if problem.options.logarithm else np.where(kept, y, 0.0)
+    return np.where(empty, problem.empty_fill, result)
 
 
-def _backward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Array:
+def _backward(
+    problem: Problem, values: Arrays, kept: Array, over_rows: OverRows, less: np.ufunc = np.subtract
+) -> Array:
     options, x, dy = problem.options, values["x"], values["dy"]
     if options.from_logits:
         y, _, empty = _normalise(problem, values, kept, over_rows)
@@ -82,10 +112,7 @@ def _backward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows
         live = kept & (x != (-np.inf if options.logarithm else 0.0))
         empty = over_rows(np.add, live.astype(np.float64)) == 0
     if options.logarithm:
-        dz = dy - y * over_rows(np.add, np.where(kept, dy, 0.0))
+        dz = less(dy, y * over_rows(np.add, np.where(kept, dy, 0.0)))
     else:
-        dz = y * (dy - over_rows(np.add, np.where(kept, y * dy, 0.0)))
-    dx = dz * options.scale / options.temperature
-    if options.softcap:
-        dx = dx / np.cosh(options.scale * np.nan_to_num(x, nan=np.nan) / options.softcap) ** 2
-    return np.where(kept & ~empty, dx, 0.0)
+        dz = y * less(dy, over_rows(np.add, np.where(kept, y * dy, 0.0)))
+    return np.where(kept & ~empty, dz * slope(problem, x), 0.0)

@@ -121,12 +121,3 @@ def compact_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = N
 def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
     """An uninitialised array with its axes in `order` in memory."""
     return np.ndarray(shape, dtype, strides=compact_strides(shape, dtype.itemsize, order))
-
-
-def in_order(values: Array, order: Shape) -> Array:
-    """The array without gaps and with its axes in `order` in memory: itself, if it already is."""
-    if values.transpose(order).flags.c_contiguous:
-        return values
-    copy = allocate(values.shape, values.dtype, order)
-    copy[...] = values
-    return copy

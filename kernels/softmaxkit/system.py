@@ -1,7 +1,10 @@
 """Every call that is particular to an operating system."""
 
+import ctypes
 import errno
 import os
+import platform
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -92,3 +95,74 @@ def _names(path: Path, descriptor: int) -> bool:
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     except FileNotFoundError:
         return False
+
+
+def library_name(stem: str, major: int) -> str:
+    return {"win32": f"{stem}.dll", "darwin": f"lib{stem}.{major}.dylib"}.get(sys.platform, f"lib{stem}.so.{major}")
+
+
+def load_library(path: str) -> ctypes.CDLL:
+    """A C++ library that needs a newer libstdc++ than NumPy has loaded gets a link namespace of its own."""
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        if sys.platform != "linux" or not any(version in str(error) for version in ("CXXABI_", "GLIBCXX_")):
+            raise
+    host, namespace = ctypes.CDLL(None), ctypes.c_long(-1)
+    host.dlmopen.restype, host.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
+
+    def open_apart(name: str) -> ctypes.CDLL:
+        handle = host.dlmopen(namespace, os.fsencode(name), os.RTLD_NOW)
+        if not handle:
+            raise OSError(os.fsdecode(host.dlerror()))
+        host.dlinfo(ctypes.c_void_p(handle), 1, ctypes.byref(namespace))  # RTLD_DI_LMID
+        return ctypes.CDLL(name, handle=handle)
+
+    _share_thread_keys(host, open_apart("libc.so.6"))
+    return open_apart(path)
+
+
+def _share_thread_keys(host: ctypes.CDLL, guest: ctypes.CDLL) -> None:
+    """Two C libraries number their thread keys apart, yet store them in one table. Leave the guest only ours."""
+
+    def create(library: ctypes.CDLL) -> int:
+        key = ctypes.c_uint()
+        library.pthread_key_create(ctypes.byref(key), None)
+        return key.value
+
+    reserved = [create(host) for _ in range(2)]
+    for key in [create(guest) for _ in range(max(reserved) + 1)]:
+        if key in reserved:
+            guest.pthread_key_delete(key)
+
+
+def adopt_thread(library: ctypes.CDLL) -> None:
+    """A C library in another namespace has set up its character tables only for the thread that loaded it."""
+    if sys.platform == "linux":
+        library.uselocale(ctypes.c_void_p(-1))  # LC_GLOBAL_LOCALE
+
+
+def keep_to_cores(count: int) -> None:
+    """Hold this process to its first `count` cores, where the system can."""
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+
+
+def set_running(process: int, running: bool) -> None:
+    """Freeze or thaw a process, where the system can."""
+    if sys.platform != "win32":
+        os.kill(process, signal.SIGCONT if running else signal.SIGSTOP)
+
+
+def end_with_parent() -> None:
+    """Have this process killed when its parent ends, where the system can: frozen, it couldn't notice."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def processor_name() -> str:
+    if sys.platform == "linux":
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -46,7 +46,8 @@ def test_vectors_of_other_projects(backend):
         result = run_or_refuse(case, backend)
         if result is not None:
             expected = np.array(vector["expected"], np.float64).reshape(vector["shape"])
-            np.testing.assert_allclose(result, expected, rtol=0, atol=vector["atol"], err_msg=vector["name"])
+            rtol = 0 if backend in backends.OURS else 1e-5
+            np.testing.assert_allclose(result, expected, rtol=rtol, atol=vector["atol"], err_msg=vector["name"])
 
 
 @cache

@@ -12,9 +12,16 @@ class Entry(NamedTuple):
     install: str = ""
 
 
+ONEDNN_INSTALL = "micromamba create -p DIR -c conda-forge onednn, then set SOFTMAXKIT_ONEDNN=DIR"
+_ADAPTED = "; options through the adapter"
 BACKENDS = {
     "native": Entry("everything, fused into generated vector code"),
     "reference": Entry("everything, in float64 NumPy"),
+    "onednn": Entry(f"forward and backward, no f64{_ADAPTED}", ONEDNN_INSTALL),
+    "torch": Entry(f"forward and backward{_ADAPTED}", "pip install torch"),
+    "onnxruntime": Entry(f"forward, and backward as a graph{_ADAPTED}", "pip install onnx onnxruntime"),
+    "jax": Entry(f"forward and backward{_ADAPTED}", "pip install jax"),
+    "cuda": Entry("everything, fused into Triton kernels on an NVIDIA GPU", "pip install torch triton"),
 }
 
 

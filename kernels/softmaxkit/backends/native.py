@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 from softmaxkit import dtypes, system
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.dtypes import Array
-from softmaxkit.native import formulas, kernels, target
+from softmaxkit.native import copying, formulas, kernels, target
 from softmaxkit.native.arrangement import Arrangement, arrange, coalesce
 from softmaxkit.native.context import vector_lanes
 from softmaxkit.native.plan import Planner, formula_of, useful_threads
@@ -57,7 +57,7 @@ def _through_copy(problem: Problem, threads: int | None) -> Kernel:
     def run(arrays: Arrays, origin: Shape | None = None) -> None:
         result = inner.allocate()
         kernel({**arrays, "out": result}, origin)
-        arrays["out"].reshape(problem.shape)[...] = result
+        copying.copy(result, arrays["out"].reshape(problem.shape))
 
     return run
 

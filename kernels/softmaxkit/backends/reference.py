@@ -20,11 +20,8 @@ def version() -> str:
 
 def prepare(problem: Problem, threads: int | None) -> Kernel:
     def kernel(arrays: Arrays, origin: Shape | None = None) -> None:
-        def over_rows(combine: np.ufunc, values: Array) -> Array:
-            return _combine(problem, combine, values)
-
         shaped = {name: array.reshape(problem.operands[name].shape) for name, array in arrays.items()}
-        _store(problem, shaped, origin or (0,) * len(problem.shape), over_rows)
+        _store(problem, shaped, origin or (0,) * len(problem.shape), reference.over_whole_rows(problem))
 
     return kernel
 
@@ -36,13 +33,6 @@ def grain(problem: Problem) -> Shape:
 def _store(problem: Problem, arrays: Arrays, origin: Shape, over_rows: reference.OverRows) -> None:
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         arrays["out"][...] = reference.evaluate(problem, arrays, origin, over_rows)
-
-
-def _combine(problem: Problem, combine: np.ufunc, values: Array) -> Array:
-    # NumPy sums pairwise only along contiguous memory; a serial sum of a long column loses digits.
-    last = tuple(range(-len(problem.axes), 0))
-    rows = np.ascontiguousarray(np.moveaxis(np.broadcast_to(values, problem.shape), problem.axes, last))
-    return np.asarray(combine.reduce(rows, axis=last)).reshape(problem.row_shape)
 
 
 class _Reached(Exception):
@@ -71,7 +61,7 @@ class _Stages:
 
         def over_rows(combine: np.ufunc, values: Array) -> Array:
             if not known:
-                raise _Reached(_combine(tile, combine, values))
+                raise _Reached(reference.over_whole_rows(tile)(combine, values))
             return known.pop(0)
 
         try:

@@ -1,0 +1,102 @@
+"""ONNX Runtime's CPU provider, with its inputs and result bound to our memory."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from softmaxkit.backends import adapter
+from softmaxkit.backends.adapter import WORKING_BYTES, grain, stages
+from softmaxkit.backends.recipe import Recipe, Run, compose
+from softmaxkit.dtypes import F32, Array, DType
+from softmaxkit.problem import Arrays
+from softmaxkit.sources import Shape
+
+__all__ = ["WORKING_BYTES", "engine", "grain", "prepare", "stages", "version"]
+OPSET, IR_VERSION = 18, 9
+
+
+def version() -> str:
+    return f"ONNX Runtime {onnxruntime.__version__}"
+
+
+class _Graph:
+    def __init__(self, recipe: Recipe, shape: Shape, dtype: DType) -> None:
+        self.axis, self.logarithm, self.shape, self.dtype = recipe.axis, recipe.logarithm, shape, dtype
+        self.nodes: list[Any] = []
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(operator, inputs, [f"value{len(self.nodes)}"], **attributes))
+        return str(self.nodes[-1].output[0])
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        return self.node("Constant", value=onnx.numpy_helper.from_array(np.array(value, dtype)))
+
+    def cast(self, x: str, before: DType, after: DType) -> str:
+        return x if before == after else self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(after))
+
+    def affine(self, x: str, factor: float, addend: str | None) -> str:
+        scaled = x if factor == 1 else self.multiply(x, self.constant(factor, self.dtype))
+        return scaled if addend is None else self.node("Add", scaled, addend)
+
+    def multiply(self, first: str, second: str) -> str:
+        return self.node("Mul", first, second)
+
+    def tanh(self, x: str) -> str:
+        return self.node("Tanh", x)
+
+    def softmax(self, x: str) -> str:
+        return self.node("LogSoftmax" if self.logarithm else "Softmax", x, axis=self.axis)
+
+    def softmax_with_sinks(self, x: str, sinks: str) -> str:
+        rows = self.constant([1 if axis == self.axis else length for axis, length in enumerate(self.shape)])
+        longer = self.softmax(self.node("Concat", x, self.node("Expand", sinks, rows), axis=self.axis))
+        return self.node("Slice", longer, self.constant([0]), self.constant([-1]), self.constant([self.axis]))
+
+    def backward(self, y: str, dy: str) -> str:
+        """Only the training build has a gradient operator, so this is the formula in standard ones."""
+        total = self.node("ReduceSum", dy if self.logarithm else self.multiply(y, dy), self.constant([self.axis]))
+        if self.logarithm:
+            return self.node("Sub", dy, self.multiply(self.node("Exp", y), total))
+        return self.multiply(y, self.node("Sub", dy, total))
+
+
+@functools.lru_cache(8)
+def _session(recipe: Recipe, shapes: tuple[tuple[str, Shape], ...], dtype: DType, threads: int) -> Any:
+    """The CPU provider has no 16-bit softmax, so those are cast, as its own optimiser does for f16."""
+    working, element = F32 if dtype.itemsize == 2 else dtype, helper.np_dtype_to_tensor_dtype(dtype)
+    graph = _Graph(recipe, dict(shapes)["x"], working)
+    result = compose(recipe, graph, {name: graph.cast(name, dtype, working) for name, _ in shapes if name != "out"})
+    graph.cast(result, working, dtype)
+    graph.nodes[-1].output[0] = "out"
+    values = {name: helper.make_tensor_value_info(name, element, shape) for name, shape in shapes}
+    outputs = [values.pop("out")]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "softmax", list(values.values()), outputs),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+    )
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+
+
+def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
+    dtype = arrays["x"].dtype
+    session = _session(recipe, tuple((name, array.shape) for name, array in arrays.items()), dtype, threads)
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        bind = binding.bind_output if name == "out" else binding.bind_input
+        bind(name, "cpu", 0, helper.np_dtype_to_tensor_dtype(dtype), array.shape, array.ctypes.data)
+
+    def run() -> Array:
+        session.run_with_iobinding(binding)
+        return arrays["out"]
+
+    return run
+
+
+prepare = functools.partial(adapter.prepare, engine)
