@@ -86,10 +86,10 @@ class ProblemFlags:
         str | None, _backward("--add-to", "Add the result to this gradient, which is only read.", "TENSOR")
     ] = None
 
-    def request(self, base: Path) -> Request:
+    def request(self, base: Path, has_gradient: bool = False) -> Request:
         if self.mask is None and (self.invert_mask or self.mask_kind or self.mask_axes):
             raise CommandError("--invert-mask, --mask-kind and --mask-axes describe a mask; give one with --mask")
-        if self.grad is None and (self.origin or self.add_to):
+        if self.grad is None and (self.add_to or (self.origin and not has_gradient)):
             raise CommandError("--from and --add-to belong to the backward pass; give its gradient with --grad")
         given = {
             "dy": self.grad,

@@ -11,7 +11,7 @@ import numpy as np
 from softmaxkit import dtypes, system, tiles
 from softmaxkit.binding import MOST_AXES
 from softmaxkit.dtypes import Array, DType
-from softmaxkit.sources import Region, Shape, allocate, compact_strides, in_order, shape_of, size_in_bytes
+from softmaxkit.sources import Region, Shape, allocate, compact_strides, shape_of, size_in_bytes
 from softmaxkit_cli.errors import CommandError
 
 LONGEST_AXIS = 1 << 48
@@ -54,7 +54,12 @@ class Stored:
         return values
 
     def write(self, region: Region, values: Array) -> None:
-        self._transfer(system.write_at, region, in_order(values, self.order))
+        if not values.transpose(self.order).flags.c_contiguous:
+            from softmaxkit.native import copying  # LLVM is slow to import, and reading needs none of it
+
+            values, given = allocate(values.shape, values.dtype, self.order), values
+            copying.copy(given, values)
+        self._transfer(system.write_at, region, values)
 
     def reinterpreted(self, dtype: DType, shape: Shape | None) -> "Stored":
         """The same bytes as another type, and shape. One length may be -1."""

@@ -102,24 +102,20 @@ class Access:
         steps, rows = self.stored[:2]
         if self.transposes:
             loaded = [self._at(0, row).load(Type(self.element, steps)).part(0, 4) for row in range(rows)]
-            return concatenate(_transpose([concatenate(loaded[first::4]) for first in range(4)])[:steps])
+            return concatenate(transpose_squares([concatenate(loaded[first::4]) for first in range(4)])[:steps])
         type = Type(self.element, self.piece if self.piece > 1 else 0)
         return concatenate([address.load(type) for _, address in self._pieces()])
 
     def _store_whole(self, raw: Value, streams: bool) -> None:
         steps, rows = self.stored[:2]
         if self.transposes:
-            squares = _transpose([raw.part(step * rows, rows) for step in range(4)])
+            squares = transpose_squares([raw.part(step * rows, rows) for step in range(4)])
             for row in range(rows):
                 self._at(0, row).store(squares[row % 4].part(row // 4 * 4, steps))
             return
         for lane, address in self._pieces():
             piece = raw.part(lane, self.piece) if self.piece > 1 else raw.lane(lane)
-            if streams:
-                alignment = min(LINE_BYTES, self.piece * self.walker.size)
-                self.code.statement(f"store {piece}, {address}, align {alignment}, !nontemporal !0")
-            else:
-                address.store(piece)
+            address.stream(piece) if streams else address.store(piece)
 
     def _is_whole(self) -> Value:
         steps, rows, live_steps, live_rows = self.stored
@@ -165,7 +161,7 @@ def prefetch(address: Value, writing: bool) -> None:
     address.code.call(VOID, "llvm.prefetch.p0", address, *settings)
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def transpose_squares(vectors: list[Value]) -> list[Value]:
     """Transpose the 4 x 4 square in each group of four lanes, with shuffles that stay within 128 bits."""
     lanes = vectors[0].lanes
 

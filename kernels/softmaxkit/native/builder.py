@@ -135,6 +135,11 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.statement(f"store {value}, {self}, align 1")
 
+    def stream(self, value: "Value") -> None:
+        """Store past the cache. The address must be aligned to the vector's size, or to 64 bytes."""
+        alignment = min(64, value.lanes * value.type.bits // 8)
+        self.code.statement(f"store {value}, {self}, align {alignment}, !nontemporal !0")
+
 
 def unify(*terms: Term) -> list[Value]:
     """Numbers and scalars brought to the type of the widest value among them."""

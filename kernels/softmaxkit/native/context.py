@@ -48,7 +48,7 @@ class Context:
     def __init__(self, variant: Variant, target: Target) -> None:
         self.variant, self.target = variant, target
         self.code = Function("kernel", POINTER, POINTER, POINTER, INDEX)
-        self.frame, self.scratch, self.queue, self.thread = self.code.arguments
+        self.frame, self.scratch = self.code.arguments[:2]
         self.passes = formulas.passes(variant.formula)
         self.walkers = {walker.name: walker for walker in variant.walkers}
         self.element = ELEMENTS[variant.formula.compute]

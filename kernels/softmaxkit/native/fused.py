@@ -20,7 +20,7 @@ def stash_copies(passes: int, stashed: tuple[str, ...]) -> int:
 def generate(variant: Variant, target: Target) -> Function:
     context = Context(variant, target)
     with units.floating_point_mode(context):
-        (_pipeline if variant.pipelined else _one_by_one)(context, Claims(context))
+        (_pipeline if variant.pipelined else _one_by_one)(context, Claims(context.code, context.__getitem__))
     return context.code
 
 

@@ -115,7 +115,7 @@ class Planner:
     def plan(self) -> Plan:
         variant = self._variant()
         numbers, fields = self._numbers(), variant.constant_fields()
-        floats = _float_fields(self.problem)
+        floats = float_fields(self.problem)
         layout = f"{len(FLOAT_FIELDS)}d{len(fields)}q"
         constants = struct.pack(layout, *map(floats.get, FLOAT_FIELDS), *map(numbers.get, fields))
         return Plan(variant, constants, self.units, self.blocks)
@@ -265,19 +265,18 @@ def _among(stride: int, *known: int) -> int | None:
     return stride if stride in known else None
 
 
-def _float_fields(problem: Problem) -> dict[str, float]:
+def float_fields(problem: Problem) -> dict[str, float]:
     options, largest = problem.options, float(dtypes.limits(dtypes.F64).max)
     scale, temperature, softcap = (
         float(options.scale),
         float(options.temperature),
         float(options.softcap or 1),
     )
-    uniform = -math.log(problem.row_length) if options.logarithm else 1 / problem.row_length
     return {
         "scale": scale,
         "softcap": softcap,
         "inverse_softcap": min(1 / softcap, largest),
         "inverse_temperature": min(1 / temperature, largest),
         "slope": max(-largest, min(scale / temperature, largest)),
-        "empty_fill": uniform if options.empty_rows == "uniform" else math.nan,
+        "empty_fill": problem.empty_fill,
     }

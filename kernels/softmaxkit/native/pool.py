@@ -9,7 +9,6 @@ import ctypes
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,9 +17,6 @@ from softmaxkit.native import compiler
 from softmaxkit.native.builder import INDEX, POINTER, VOID, Function, Term, Type, Value, Variable, minimum
 from softmaxkit.native.target import Target
 from softmaxkit.native.variant import CALL_FIELDS, LINE_BYTES
-
-if TYPE_CHECKING:
-    from softmaxkit.native.context import Context
 
 MOST_THREADS = 256
 SCRATCH_BYTES = 8 << 20  # per thread; only the part that a kernel uses is ever resident
@@ -40,22 +36,21 @@ Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p
 class Claims:
     """In a kernel: hands out the numbers from `first` to `last`, from this thread's share and then others'."""
 
-    def __init__(self, context: "Context") -> None:
-        self.context, code = context, context.code
-        self.next, self.end = Variable(context["first"]), Variable(context["last"])
-        self.visited = Variable(context["threads"])
-        with code.when(context.queue.view("i64").differs(0)):
-            self.end.set(context["first"])
+    def __init__(self, code: Function, field: Callable[[str], Value]) -> None:
+        self.code, self.field, (_, _, self.seats, self.thread) = code, field, code.arguments
+        self.next, self.end, self.visited = (Variable(field(name)) for name in ("first", "last", "threads"))
+        with code.when(self.seats.view("i64").differs(0)):
+            self.end.set(field("first"))
             self.visited.set(0)
 
     def take(self) -> tuple[Value, Value]:
         """Whether there is a number left, and that number."""
-        context = self.context
-        with context.code.repeat() as require:
-            require((self.next.get() >= self.end.get()) & (self.visited.get() < context["threads"]))
-            seat = context.queue + (context.thread + self.visited.get()) % context["threads"] * SEAT_BYTES
-            self.next.set(_atomic("add", seat + NEXT, context["claim"]))
-            self.end.set(minimum(self.next.get() + context["claim"], (seat + END).load(INDEX)))
+        threads, claim = self.field("threads"), self.field("claim")
+        with self.code.repeat() as require:
+            require((self.next.get() >= self.end.get()) & (self.visited.get() < threads))
+            seat = self.seats + (self.thread + self.visited.get()) % threads * SEAT_BYTES
+            self.next.set(_atomic("add", seat + NEXT, claim))
+            self.end.set(minimum(self.next.get() + claim, (seat + END).load(INDEX)))
             self.visited.set(self.visited.get() + (self.next.get() >= self.end.get()).cast("i64", signed=False))
         number = self.next.get()
         self.next.set(number + 1)

@@ -21,7 +21,7 @@ def record_slots(formula: Formula) -> dict[str, int]:
 def generate(variant: Variant, target: Target) -> Function:
     context = Context(variant, target)
     code, count, stage = context.code, len(context.passes), context["stage"]
-    claims = Claims(context)
+    claims = Claims(context.code, context.__getitem__)
     with units.floating_point_mode(context), code.repeat() as require:
         found, claim = claims.take()
         require(found)

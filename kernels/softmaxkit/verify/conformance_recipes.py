@@ -48,7 +48,7 @@ def _ramp(rng: Generator, shape: Shape) -> Array:
 
 def _one_winner(rng: Generator, shape: Shape) -> Array:
     """The winner moves along the row, so a maximum that misses a lane overflows."""
-    return np.asarray(rng.normal(-90, 2, shape) + 180 * np.eye(*shape))
+    return np.asarray(rng.normal(-90, 2, shape) + 180 * np.eye(shape[0], shape[1]))
 
 
 def _scattered(rng: Generator, shape: Shape) -> Array:

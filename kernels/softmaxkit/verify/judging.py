@@ -13,7 +13,7 @@ from softmaxkit.binding import bind
 from softmaxkit.dtypes import F32, F64, Array, DType
 from softmaxkit.native.sweep_terms import Term
 from softmaxkit.options import Options
-from softmaxkit.problem import Operand, Problem
+from softmaxkit.problem import Operand
 from softmaxkit.sources import InMemory, Region, Source, everything, origin_of, read_under, shape_of
 from softmaxkit.verify import allowance, shares
 from softmaxkit.verify.allowance import At, Case
