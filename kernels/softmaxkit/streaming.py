@@ -35,6 +35,11 @@ TOTALS_BYTES = 64  # per row, at most
 STAGING_GAIN = 4  # reading everything again pays if it makes each read this many times longer
 
 
+def part_of(progress: Progress, done: int, count: int) -> Progress:
+    """The progress of one of `count` equal parts, after `done` others."""
+    return lambda share: progress((done + share) / count)
+
+
 class Limits(NamedTuple):
     budget: int = DEFAULT_BUDGET  # bytes of tensor data held at once
     threads: int | None = None

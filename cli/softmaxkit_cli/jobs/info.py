@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from softmaxkit import dtypes, inspection
-from softmaxkit.streaming import Limits, Progress
+from softmaxkit.streaming import Limits, Progress, part_of
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName, natural_order
 from softmaxkit_cli.jobs.base import Job, Record
@@ -26,11 +26,8 @@ class InfoJob(Job):
         chosen = list(files.select(self.file)) if self.file.name else everything
         tensors = []
         for done, name in enumerate(chosen):
-
-            def report(share: float, done: int = done) -> None:
-                progress((done + share) / len(chosen))
-
             dtype, shape = files.entry(name).describe()
+            report = part_of(progress, done, len(chosen))
             stats = self._statistics(files, name, report) if self.stats and dtype in dtypes.BY_NAME else None
             tensors.append({"name": name.name, "dtype": dtype, "shape": list(shape), "stats": stats})
         files.confirm_unchanged()
