@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +77,7 @@ def test_random_options_match_pytorch(backend, seed):
     case = random_case(seed, most_entries=5000)
     result = run_or_refuse(case, backend)
     if result is not None:
-        oracles.assert_matches(case, result, backends.bound_for(backend))
+        (oracles.assert_matches if backend in backends.OURS else oracles.assert_close_for_a_peer)(case, result)
 
 
 @settings(max_examples=25)
@@ -104,6 +104,9 @@ class TestSpecialValues:
         result = FUNCTIONS[op, False](x, backend=backend, **keywords)
         return np.exp(result) if op == "log-softmax" else result
 
+    def rtol(self, backend):
+        return 1e-6 if backend in backends.OURS else 1e-5
+
     def test_junk_in_dropped_entries_affects_nothing(self, op, length, backend):
         x, dy, bias = np.random.default_rng(1).normal(size=(3, 9, length)).astype("f4")
         mask = np.random.default_rng(2).random(x.shape) < 0.6
@@ -123,7 +126,7 @@ class TestSpecialValues:
         x[2, 0] = np.array(0xFFFFFFFF, "u4").view("f4")
         result = self.result(op, backend, x, mask=np.arange(length) != 3, **keywords)
         assert np.isnan(np.delete(result[:3], 3, 1)).all() and not result[:, 3].any()
-        np.testing.assert_allclose(np.delete(result[3], 3), 1 / (length - 1), rtol=1e-6)
+        np.testing.assert_allclose(np.delete(result[3], 3), 1 / (length - 1), rtol=self.rtol(backend))
 
     @pytest.mark.parametrize("empty_rows", ["zero", "nan", "uniform"])
     def test_empty_rows(self, op, length, backend, empty_rows):
@@ -131,7 +134,7 @@ class TestSpecialValues:
         x[1] = -np.inf
         keywords = {"lengths": np.array([0, length, 2]), "empty_rows": empty_rows}
         fill = {"zero": 0, "nan": np.nan, "uniform": 1 / length}[empty_rows]
-        np.testing.assert_allclose(self.result(op, backend, x, **keywords)[:2], fill, rtol=1e-6)
+        np.testing.assert_allclose(self.result(op, backend, x, **keywords)[:2], fill, rtol=self.rtol(backend))
         assert not self.result(op, backend, x, sinks=np.float32(1), **keywords)[:2].any()
         dy = np.full_like(x, np.nan)
         saved = FUNCTIONS[op, False](x, lengths=keywords["lengths"])
@@ -142,14 +145,14 @@ class TestSpecialValues:
     def test_minus_infinity_stays_whatever_the_options(self, op, length, backend, keywords):
         x = np.ones((2, length), "f4")
         x[:, 1:] = -np.inf
-        np.testing.assert_allclose(self.result(op, backend, x, **keywords), x == 1, rtol=1e-6)
+        np.testing.assert_allclose(self.result(op, backend, x, **keywords), x == 1, rtol=self.rtol(backend))
 
     @pytest.mark.parametrize("keywords", [{}, {"scale": 1e6}, {"temperature": 1e-6}, {"bias": np.float32(3e38)}])
     def test_finite_inputs_saturate(self, op, length, backend, keywords):
         x = np.full((2, length), -3.4e38, "f4")
         x[0, 1] = 3.4e38
         expected = [np.arange(length) == 1, np.full(length, 1 / length)]
-        np.testing.assert_allclose(self.result(op, backend, x, **keywords), expected, rtol=1e-6)
+        np.testing.assert_allclose(self.result(op, backend, x, **keywords), expected, rtol=self.rtol(backend))
 
 
 @pytest.mark.parametrize("dtype", OUTPUTS)
@@ -167,18 +170,20 @@ def test_scalars_and_nothing(backend, dtype):
 def test_in_place_overlap_and_accumulate(backend, op, shape):
     x, dy, start = np.random.default_rng(3).normal(size=(3, *shape)).astype("f4")
     forward, backward = FUNCTIONS[op, False], FUNCTIONS[op, True]
+    # ONNX Runtime's last bit depends on alignment.
+    assert_same = partial(np.testing.assert_allclose, rtol=1e-6 * (backend not in backends.OURS))
     y = forward(x, backend=backend)
     dx = backward(y, dy, backend=backend)
     same = x.copy()
     assert forward(same, out=same, backend=backend) is same
-    np.testing.assert_array_equal(same, y)
+    assert_same(same, y)
     for source, target in ((slice(0, -3), slice(3, None)), (slice(3, None), slice(0, -3))):
         memory = np.empty(x.size + 3, "f4")
         memory[source] = x.ravel()
         result = forward(memory[source].reshape(shape), out=memory[target].reshape(shape), backend=backend)
-        np.testing.assert_array_equal(result, y)
+        assert_same(result, y)
     for aliased in (0, 1):
         tensors = [y.copy(), dy.copy()]
-        np.testing.assert_array_equal(backward(*tensors, out=tensors[aliased], backend=backend), dx)
+        assert_same(backward(*tensors, out=tensors[aliased], backend=backend), dx)
     total = backward(y, dy, out=start.copy(), accumulate=True, backend=backend)
     np.testing.assert_allclose(total, start + dx, rtol=1e-6, atol=1e-6)

@@ -20,8 +20,3 @@ def require(name):
             raise
         pytest.skip(str(error))
     return name
-
-
-def bound_for(name):
-    """In eps of the compute type."""
-    return 8.0 if name in OURS else 250.0

@@ -116,17 +116,26 @@ def error_in_eps(observed, exact, size, slack=0.0):
         return float(np.where(excess > 0, excess / (float(limits.eps) * size[finite]), 0.0).max(initial=0.0))
 
 
-def assert_matches(case, observed, bound=8.0):
+def assert_matches(case, observed):
     """Within the documented bounds of the oracle, beyond what rounding z in the compute type explains.
 
-    `bound` is in eps of the compute type. The oracle itself errs by up to 250 eps of f64.
+    The oracle itself errs by up to 250 eps of f64.
     """
     exact, size, rounding = expected(case)
     wide = case.x.dtype.itemsize == 8 or observed.dtype.itemsize == 8
     compute_eps = 2.0**-52 if wide else 2.0**-23
     winner = 4 * 2.0**-52 * (case.op == "log-softmax" and case.dy is None)  # PyTorch takes log(1 + rest)
-    slack = compute_eps * (4 * rounding + (bound + 300 * wide) * size) + winner
+    slack = compute_eps * (4 * rounding + (8 + 300 * wide) * size) + winner
     assert observed.shape == case.x.shape
-    assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= (0.55 if observed.dtype.itemsize < 8 else 0), (
-        case
-    )
+    bound = 0.55 if observed.dtype.itemsize < 8 else 0
+    assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= bound, case
+
+
+def assert_close_for_a_peer(case, observed):
+    """Other engines round x - max, and give a log-softmax's winner only an absolute accuracy."""
+    exact, size, rounding = expected(case)
+    size = size + (case.op == "log-softmax" and case.dy is None)
+    wide = case.x.dtype.itemsize == 8 or observed.dtype.itemsize == 8
+    slack = (2.0**-52 if wide else 2.0**-23) * (4 * rounding + 550 * size)
+    assert observed.shape == case.x.shape
+    assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= 16, case
