@@ -1,5 +1,6 @@
 """Where kernels run: on a GPU, or on the CPU in Triton's interpreter."""
 
+import subprocess
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -46,6 +47,11 @@ def _obstacle() -> str | None:
         return "PyTorch finds no NVIDIA GPU with a working driver"
     if torch.cuda.get_device_capability() < OLDEST_CAPABILITY:
         return f"{torch.cuda.get_device_name()} is older than compute capability 8.0, which Triton needs"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, AssertionError, OSError, subprocess.SubprocessError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        return f"Triton can't build its launcher, which needs a C compiler and Python's headers ({cause})"
     return None
 
 

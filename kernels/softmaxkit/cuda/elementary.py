@@ -66,9 +66,8 @@ def saturated(value: Block) -> Block:
 @inline
 def divide(dividend: Block, divisor: Block) -> Block:
     """Correctly rounded, which `/` is only for f64."""
-    if divisor.dtype.is_fp64():
-        return dividend / divisor
-    return tl.div_rn(dividend, divisor)
+    # One expression, since Triton also compiles what follows an early return.
+    return dividend / divisor if divisor.dtype.is_fp64() else tl.div_rn(dividend, divisor)
 
 
 @inline
