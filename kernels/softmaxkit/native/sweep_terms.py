@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from softmaxkit.dtypes import F32, F64
+
+PER_ENTRY = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
 Case = TypeVar("Case")
 Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering, & | and ~; or a Python float
 
 
 class Term(NamedTuple):
-    kind: Literal["sum", "most", "each"]  # a row's sum, its maximum without NaN, or an f32 for every entry
+    kind: Literal["sum", "most", "each", "wide"]  # a row's sum, its maximum without NaN, or one of PER_ENTRY
     value: Numbers
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from softmaxkit import dtypes, tiles
 from softmaxkit.dtypes import Array
-from softmaxkit.native.sweep_terms import Formula
+from softmaxkit.native.sweep_terms import PER_ENTRY, Formula
 from softmaxkit.sources import Region, Shape, Source, read_under, shape_of
 from softmaxkit.streaming import Progress
 from softmaxkit.verify import interpreter
@@ -20,6 +20,11 @@ Readers = Mapping[str, Callable[[Region], Array]]  # by operand; what they retur
 
 MOST_INTERPRETED = 1 << 14  # entries of a tensor that NumPy finishes sooner than a kernel loads
 SHORTEST_RUN = 16  # entries that must lie together, along or across rows, to fill the widest vectors
+
+
+def working_bytes(row_length: int) -> int:
+    """What sweeping needs for each entry beside the operands: rearranged copies, shares, and each row's terms."""
+    return 32 + 256 // max(row_length, 1)
 
 
 class Grid(NamedTuple):
@@ -78,9 +83,12 @@ class Tile:
             self._operands[name] = laid.reshape(self.shape)
         return self._operands[name]
 
+    def __setitem__(self, name: str, values: Array) -> None:
+        self._operands[name] = values
+
     def restored(self, values: Array) -> Array:
         """Values for each entry, back on the tensor's axes."""
-        return values.reshape([self.lengths[axis] for axis in self.order]).transpose(np.argsort(self.order))
+        return values.reshape([self.lengths[axis] for axis in self.order]).transpose(_inverse(self.order))
 
     def index_of(self, place: int) -> Shape:
         """The tensor's index of the entry at a flat place in an operand."""
@@ -89,6 +97,10 @@ class Tile:
             place, offset = divmod(place, self.lengths[axis])
             index[axis] += offset
         return tuple(index)
+
+
+def _inverse(order: Shape) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]
 
 
 def _group_axes(grid: Grid, lengths: Shape) -> tuple[Shape, Shape, Shape]:
@@ -118,12 +130,12 @@ class Block:
 
     def per_row(self, source: Source) -> Array:
         """A tensor that broadcasts to one value per row."""
-        return self._flat(read_under(source, self.region))
+        return self.flat(read_under(source, self.region))
 
     @cached_property
     def row_numbers(self) -> Array:
         """Each row's place among all of the tensor's, in C order."""
-        return self._flat(places(self.region, self.grid.row_shape))
+        return self.flat(places(self.region, self.grid.row_shape))
 
     def sweep(self, formula: Formula, case: Hashable) -> None:
         self.visit(formula, case, lambda tile, terms: None)
@@ -134,14 +146,8 @@ class Block:
 
         def work(region: Region) -> tuple[Rows, Outcome]:
             tile = self._held or Tile(self.grid, region, self.readers)
-            operands = {name: tile[name] for name in signature.entries}
-            if self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN:
-                from softmaxkit.native import sweeps  # LLVM is slow to import, and small tensors need none
-
-                terms = sweeps.evaluate(formula, case, signature, tile.shape, operands, self.rows, self.numbers)
-            else:
-                terms = interpreter.evaluate(formula, case, tile.shape, operands, self.rows, self.numbers)
-            return {name: terms[name] for name, kind in signature.terms if kind != "each"}, look(tile, terms)
+            terms = self.evaluate(formula, case, tile)
+            return {name: terms[name] for name, kind in signature.terms if kind not in PER_ENTRY}, look(tile, terms)
 
         parts = tiles.walk(self._regions(), work, self.threads)
         totals, first = next(parts)
@@ -154,6 +160,27 @@ class Block:
         self.rows.update(totals)
         return outcomes
 
+    def evaluate(self, formula: Formula, case: Hashable, tile: Tile) -> Rows:
+        signature = interpreter.signature_of(formula, case)
+        operands = {name: tile[name] for name in signature.entries}
+        if self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN:
+            from softmaxkit.native import sweeps  # LLVM is slow to import, and small tensors need none
+
+            return sweeps.evaluate(formula, case, signature, tile.shape, operands, self.rows, self.numbers)
+        return interpreter.evaluate(formula, case, tile.shape, operands, self.rows, self.numbers)
+
+    def in_c_order(self, values: Array) -> Array:
+        """Values for each row, as the tensor's indices count them."""
+        order = self.grid.order
+        return values.reshape([self.lengths[axis] for axis in order]).transpose(_inverse(order)).ravel()
+
+    def rows_at(self, positions: Array) -> list[Shape]:
+        """The index of the first entry of each row at these positions in C order."""
+        offsets = np.unravel_index(positions, self.lengths)
+        return list(
+            zip(*((at + part.start).tolist() for at, part in zip(offsets, self.region, strict=True)), strict=True)
+        )
+
     def _regions(self) -> Iterator[Region]:
         if self._held:
             yield self.region
@@ -161,7 +188,8 @@ class Block:
         for part in tiles.regions(shape_of(self.region), self.grid.tile, self.grid.order):
             yield tuple(part[axis] if axis in self.grid.axes else own for axis, own in enumerate(self.region))
 
-    def _flat(self, values: Array) -> Array:
+    def flat(self, values: Array) -> Array:
+        """Values that broadcast to one per row, in the order of `rows`."""
         full = values if values.shape == self.lengths else np.broadcast_to(values, self.lengths)
         return full.transpose(self.grid.order).ravel()
 

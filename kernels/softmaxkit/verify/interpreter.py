@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from softmaxkit.dtypes import Array
-from softmaxkit.native.sweep_terms import EXPONENT_BITS, Entries, Formula, Numbers, Signature
+from softmaxkit.native.sweep_terms import EXPONENT_BITS, PER_ENTRY, Entries, Formula, Numbers, Signature
 
 Lookup = Callable[[str], Any]
 
@@ -61,8 +61,8 @@ def evaluate(
         at = _Arrays(case, wide.__getitem__, lambda name: rows[name].reshape(outer, 1, inner), numbers.__getitem__)
         for name, (kind, value) in formula(at).items():
             full = value if np.shape(value) == shape else np.broadcast_to(value, shape)
-            if kind == "each":
-                results[name] = full.astype(np.float32)
+            if kind in PER_ENTRY:
+                results[name] = full.astype(PER_ENTRY[kind])
             elif kind == "sum":
                 results[name] = np.add.reduce(full, 1).ravel()
             else:

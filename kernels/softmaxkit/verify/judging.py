@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -49,16 +50,12 @@ class Judge:
         self.case = self._case(narrows=x.eps < precision_of(self.compute_dtype).eps)
         self.numbers = self._numbers(usual)
 
-    def readers(self, expected: Callable[[Region], Array], observed: Source) -> Readers:
-        def reader(source: Source) -> Callable[[Region], Array]:
-            return lambda region: read_under(source, region)
+    def readers(self, expected: Callable[[Region], Array], observed: Source, sources: Mapping[str, Source]) -> Readers:
+        readers = {name: partial(read_under, source) for name, source in sources.items()}
+        return readers | {"expected": expected, "observed": observed.read, "kept": partial(self._kept, sources)}
 
-        readers = {name: reader(source) for name, source in self.sources.items()}
-        return readers | {"expected": expected, "observed": observed.read, "kept": self._kept}
-
-    def rule(self, block: Block, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
-        """Sweep a block. `look` sees each tile with its entries' shares."""
-        case = self._survey(block)
+    def rule(self, block: Block, case: Case, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
+        """Sweep a block that has been surveyed. `look` sees each tile with its entries' shares."""
         seen = block.visit(measure, case, look)
         rows = block.rows
         if not self.bounds_mass:
@@ -69,7 +66,7 @@ class Judge:
             mass_share = np.fmax(np.abs(rows["mass"] - rows["right_mass"]) / allowed, 0.0)
         return Ruling(case, np.maximum(rows["worst"], mass_share), mass_share), seen
 
-    def _survey(self, block: Block) -> Case:
+    def survey(self, block: Block) -> Case:
         """Find the row values that the allowance depends on."""
         case, rows = self.case, block.rows
         block.sweep(allowance.find_peak, case)
@@ -90,8 +87,8 @@ class Judge:
             block.sweep(allowance.sum_gradient, case)
         return case
 
-    def _kept(self, region: Region) -> Array:
-        arrays = {name: read_under(self.sources[name], region) for name in ("mask", "lengths") if name in self.sources}
+    def _kept(self, sources: Mapping[str, Source], region: Region) -> Array:
+        arrays = {name: read_under(sources[name], region) for name in ("mask", "lengths") if name in sources}
         tile = self.problem.with_operands(x=Operand(shape_of(region), F64, ()))
         return reference.kept_entries(tile, arrays, origin_of(region))
 
@@ -147,12 +144,8 @@ def measure(at: At) -> dict[str, Term]:
     pair = _pair(at)
     terms = shares.measures(at, pair)
     if at.case.takes_uniform:
-        terms["substitute"] = Term("each", pair.expected)
+        terms["substitute"] = Term("wide", pair.expected)
     return terms if at.case.backward else terms | allowance.mass_terms(at, pair.expected, pair.observed)
-
-
-def count_failures(at: At) -> dict[str, Term]:
-    return shares.counts(at, _pair(at))
 
 
 def judge(
@@ -176,9 +169,11 @@ def judge(
     else:
         bound.takes_uniform = False
     grid = Grid(problem.shape, problem.axes, tuple(range(len(region))), problem.shape)
-    readers = bound.readers(InMemory(expected.reshape(grid.shape)).read, InMemory(observed.reshape(grid.shape)))
+    readers = bound.readers(
+        InMemory(expected.reshape(grid.shape)).read, InMemory(observed.reshape(grid.shape)), bound.sources
+    )
     block = Block(grid, region, readers, bound.numbers, 1)
-    ruling, (share,) = bound.rule(block, lambda tile, terms: tile.restored(terms["share"]))
+    ruling, (share,) = bound.rule(block, bound.survey(block), lambda tile, terms: tile.restored(terms["share"]))
     by_sum = np.where(block.rows["worst"] > 1, 0.0, ruling.share).reshape(grid.row_shape)
     share = np.where(by_sum > 1, by_sum, share)
     if tolerance.empty_rows == "ignore":

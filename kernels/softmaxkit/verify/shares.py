@@ -38,10 +38,17 @@ def in_units(at: Entries[Any], error: Numbers, expected: Numbers) -> tuple[Numbe
     return error / at.binade(size) * at.number("inverse_eps"), error / size
 
 
-def counts(at: Entries[Any], pair: Pair) -> dict[str, Term]:
-    """How the failing entries fail. Only blocks with a failure are put through this."""
-    expected, observed = pair.expected, pair.observed
-    fails = share_of(at, pair) > 1.0
+def sampled(at: Entries[Any]) -> dict[str, Term]:
+    """The errors of the entries that percentiles are taken of."""
+    expected = at.entry("expected")
+    error = at.where(at.entry("share") > 0.0, abs(at.entry("observed") - expected), 0.0)
+    ulps, relative = (at.smaller(value, math.inf) for value in in_units(at, error, expected))
+    return {"ulps": Term("wide", ulps), "relative": Term("wide", relative)}
+
+
+def counts(at: Entries[Any]) -> dict[str, Term]:
+    """How the failing entries fail. Only tiles with a failure are put through this."""
+    expected, observed, fails = at.entry("expected"), at.entry("observed"), at.entry("share") > 1.0
     return {
         "failing": at.count(fails),
         "unexpected_nan": at.count(fails & at.is_nan(observed)),

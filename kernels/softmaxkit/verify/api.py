@@ -1,0 +1,68 @@
+"""`check` and `diff`, on arrays."""
+
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from softmaxkit.api import Axes, ProblemKeywords
+from softmaxkit.calls import as_operand
+from softmaxkit.options import Op, Options, require_count
+from softmaxkit.sources import InMemory, Source
+from softmaxkit.streaming import DEFAULT_BUDGET, Limits
+from softmaxkit.verify.checking import Check
+from softmaxkit.verify.records import Verdict
+from softmaxkit.verify.tolerance import Compute, EmptyPolicy, Tolerance
+
+OPERANDS = ("mask", "lengths", "bias", "sinks")
+
+
+def check(
+    x: ArrayLike,
+    observed: ArrayLike,
+    axis: Axes = -1,
+    *,
+    op: Op = "softmax",
+    grad: ArrayLike | None = None,
+    from_logits: bool = False,
+    add_to: ArrayLike | None = None,
+    compute: Compute | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    empty_rows: EmptyPolicy | None = None,
+    rows: ArrayLike | None = None,
+    max_memory: int = DEFAULT_BUDGET,
+    **keywords: Unpack[ProblemKeywords],
+) -> Verdict:
+    """Is `observed` right for `x`, within what rounding explains? If not, `.causes` says why.
+
+    Takes `softmax`'s problem keywords, and:
+        op: "softmax" or "log-softmax".
+        grad: the gradient at the output, which selects the backward pass. `x` is then the saved output, or the
+            logits with `from_logits`. `add_to` is what the gradient was added to.
+        compute: what the other implementation computes in. Default: f32, or f64 for f64 data.
+        rtol, atol: replace the part of the bound that grows with the value, and its floor.
+        empty_rows: "zero", "nan", "uniform" or "ignore". Default: zero or uniform.
+        rows: a mask on the leading axes, true for the rows to compare.
+    """
+    settings: dict[str, Any] = dict(keywords)
+    limits = _limits(max_memory, settings.pop("threads", None))
+    given = {"x": x, "dy": grad, "add_to": add_to} | {name: settings.pop(name, None) for name in OPERANDS}
+    inputs = {name: InMemory(as_operand(name, value)) for name, value in given.items() if value is not None}
+    options = Options(op=op, axis=_axes(axis), from_logits=from_logits, **settings)
+    tolerance = Tolerance(compute, rtol, atol, empty_rows)
+    return Check(options, inputs, InMemory(np.asarray(observed)), tolerance, _optional(rows)).verdict(limits)
+
+
+def _axes(axis: Any) -> Any:
+    return tuple(axis) if isinstance(axis, list) else axis
+
+
+def _optional(values: ArrayLike | None) -> Source | None:
+    return None if values is None else InMemory(np.asarray(values))
+
+
+def _limits(max_memory: int, threads: int | None) -> Limits:
+    require_count("max_memory", max_memory)
+    require_count("threads", threads)
+    return Limits(max_memory, threads)

@@ -1,0 +1,197 @@
+"""`check`: walks a result beside the right one, and gives the verdict."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from softmaxkit import backends, dtypes
+from softmaxkit.binding import bind
+from softmaxkit.dtypes import Array
+from softmaxkit.errors import InputError
+from softmaxkit.layouts import blocking_of
+from softmaxkit.options import Options
+from softmaxkit.sources import Source, reshaped
+from softmaxkit.streaming import Limits, Progress, Result, part_of
+from softmaxkit.verify import operands, wording
+from softmaxkit.verify.blocks import MOST_INTERPRETED, Block, Grid, working_bytes
+from softmaxkit.verify.evidence import Blocked, Evidence
+from softmaxkit.verify.judging import Judge, Ruling
+from softmaxkit.verify.records import EmptyRows, Errors, RowSums, Verdict
+from softmaxkit.verify.tally import Tally
+from softmaxkit.verify.tolerance import Tolerance
+from softmaxkit.verify.witnesses import Witnesses
+
+if TYPE_CHECKING:
+    from softmaxkit.verify.diagnosis import Cause
+
+EXP_OVERFLOWS = {"f32": 88.8, "f64": 709.8}
+WIDEST_TILE = 64  # a row length that this divides has no tail in any usual kernel
+
+
+class Check:
+    """One comparison, validated. `inputs` are as `bind` takes them, and `rows` marks the rows that take part."""
+
+    def __init__(
+        self,
+        options: Options,
+        inputs: Mapping[str, Source],
+        observed: Source,
+        tolerance: Tolerance,
+        rows: Source | None = None,
+    ) -> None:
+        _require_comparable(inputs["x"], observed)
+        self.blocked = None
+        if blocking := blocking_of(options, inputs["x"].shape):
+            bind(options, inputs)
+            self.blocked = Blocked(options, inputs, observed)
+            inputs, observed = operands.unblocked(blocking, inputs), blocking.logical(observed)
+            options = replace(options, layout=None, channels=None)
+        self.options, self.inputs, self.tolerance = options, inputs, tolerance
+        self.judge = Judge(options, inputs, observed.dtype, tolerance)
+        self.problem = self.judge.problem
+        self.observed = reshaped(observed, self.problem.shape)
+        self.rows = rows and operands.counted_rows(rows, self.problem.shape, self.problem.axes)
+
+    def verdict(
+        self,
+        limits: Limits,
+        progress: Progress = lambda share: None,
+        *,
+        with_maps: bool = False,
+        independent: bool = False,
+    ) -> Verdict:
+        """`independent` takes the right result from the NumPy definition at any size, not from the native kernels."""
+        tally, witnesses = self._walk(limits, progress, with_maps, independent)
+        errors = tally.errors()
+        causes = self._diagnose(errors, witnesses) if errors.failing_rows else []
+        return Verdict(
+            passed=not errors.failing_rows,
+            summary=_summary(errors, causes),
+            causes=causes,
+            errors=errors,
+            row_sums=None if self.problem.backward else _row_sums(tally),
+            empty_rows=EmptyRows(tally.counts["empty"], tally.counts["uniform"]),
+            unexercised=tuple(self._unexercised(tally)),
+            compute=dtypes.name_of(self.judge.compute_dtype),
+            failing_rows=witnesses.failing,
+            maps=tally.canvas.maps if tally.canvas else None,
+        )
+
+    def _walk(self, limits: Limits, progress: Progress, with_maps: bool, independent: bool) -> tuple[Tally, Witnesses]:
+        problem, judge = self.problem, self.judge
+        compiled = problem.size > MOST_INTERPRETED
+        backend = backends.load("native" if compiled and not independent else "reference")
+        sources = {name: operands.Remembering(source) for name, source in judge.sources.items()}
+        result = Result(problem, sources, backend, limits, [self.observed], working_bytes(problem.row_length))
+        grid = Grid(problem.shape, problem.axes, problem.order, result.tile, result.threads, compiled)
+        tally, witnesses = Tally(grid, judge.numbers, with_maps), Witnesses()
+
+        def work(block: Block) -> None:
+            case = judge.survey(block)
+            counted = self._counted(block)
+            ruling, _ = judge.rule(block, case, lambda tile, terms: tally.add_tile(block, counted, tile, terms))
+            tally.add_rows(block, counted, ruling.share)
+            _add_row_facts(tally, block, counted, ruling)
+            if result.tile_count > 1 or tally.counts["failing_rows"]:
+                witnesses.add(block, counted, ruling.share)
+
+        result.reduce(progress)
+        readers = judge.readers(result.read, self.observed, sources)
+        for _ in grid.walk(readers, judge.numbers, work, part_of(progress, result.passes - 1, result.passes)):
+            pass
+        return tally, witnesses
+
+    def _counted(self, block: Block) -> Array | None:
+        counted = block.per_row(self.rows) if self.rows else None
+        if self.tolerance.empty_rows != "ignore":
+            return counted
+        filled: Array = block.rows["peak"] > -np.inf
+        return filled if counted is None else filled & counted
+
+    def _diagnose(self, errors: Errors, witnesses: Witnesses) -> list["Cause"]:
+        from softmaxkit.verify.diagnosis import diagnose  # a pass needs none of the causes
+
+        assert witnesses.first_failing is not None
+        evidence = Evidence(
+            options=self.options,
+            inputs=self.inputs,
+            problem=bind(self.options, self.inputs)[0],
+            observed=self.observed,
+            tolerance=self.tolerance,
+            failing_rows=witnesses.failing,
+            passing_rows=witnesses.passing,
+            row_count=errors.rows,
+            failing_row_count=errors.failing_rows,
+            first_failing_row=witnesses.first_failing,
+            last_passing_row=witnesses.last_passing,
+            blocked=self.blocked,
+        )
+        return diagnose(evidence)
+
+    def _unexercised(self, tally: Tally) -> Iterator[str]:
+        problem = self.problem
+        if problem.takes_logits:
+            limit = EXP_OVERFLOWS.get(dtypes.name_of(self.judge.compute_dtype), EXP_OVERFLOWS["f32"])
+            if tally.largest["peak"] < limit:
+                yield f"logits above {limit:.0f} (a missing shift)"
+            if tally.largest["negated_peak"] < limit:
+                yield f"rows below -{limit:.0f} (a maximum seeded with 0)"
+        if problem.row_length % WIDEST_TILE == 0:
+            yield f"a length that {WIDEST_TILE} doesn't divide (tail faults)"
+        if problem.options.causal and problem.shape[-2] == problem.shape[-1]:
+            yield "unequal queries and keys (causal alignment)"
+        if not problem.drops:
+            yield "masking"
+        elif not tally.counts["empty"]:
+            yield "empty rows"
+
+
+def _require_comparable(x: Source, observed: Source) -> None:
+    if observed.shape != x.shape:
+        order = operands.transposing(observed.shape, x.shape)
+        hint = f"; it would fit with its axes in the order {list(order)}" if order else ""
+        reason = f"observed has shape {list(observed.shape)}, but must have the input's, {list(x.shape)}{hint}"
+        raise InputError(reason, operand="observed")
+    if not (dtypes.is_float(observed.dtype) or (observed.dtype.kind in "iu" and observed.dtype.itemsize >= 4)):
+        raise InputError(f"observed holds {dtypes.name_of(observed.dtype)}, but must hold floats", operand="observed")
+    if not math.prod(x.shape):
+        raise InputError(f"shape {list(x.shape)} has no entries, so there is nothing to compare", operand="x")
+
+
+def _add_row_facts(tally: Tally, block: Block, counted: Array | None, ruling: Ruling) -> None:
+    rows, ordinary = block.rows, counted
+    if ruling.case.unusual:
+        among = True if counted is None else counted
+        empty, ordinary = (rows["peak"] == -np.inf) & among, np.isfinite(rows["peak"]) & among
+        uniform = empty & (rows["departs"] > 0) & (ruling.share <= 1) if ruling.case.takes_uniform else False
+        tally.count({"empty": np.count_nonzero(empty), "uniform": np.count_nonzero(uniform)})
+    facts = {"peak": rows["peak"], "negated_peak": -rows["peak"]}
+    if "mass" in rows:
+        facts |= {"mass": rows["mass"], "negated_mass": -rows["mass"]}
+    if "dropped_mass" in rows:
+        facts["dropped_mass"] = rows["dropped_mass"]
+    tally.raise_to(ordinary, facts)
+    if ruling.mass_share is not None:
+        wrong = ruling.mass_share > 1
+        tally.count({"failing_sums": np.count_nonzero(wrong if counted is None else wrong & counted)})
+
+
+def _row_sums(tally: Tally) -> RowSums:
+    least, most, dropped = (tally.largest.get(name, -math.inf) for name in ("negated_mass", "mass", "dropped_mass"))
+    found = max(least, most) > -math.inf
+    return RowSums(
+        -least if found else None,
+        most if found else None,
+        tally.counts["failing_sums"],
+        dropped if dropped >= 0 else None,
+    )
+
+
+def _summary(errors: Errors, causes: list["Cause"]) -> str:
+    if not errors.failing_rows:
+        return wording.agreement(errors)
+    cause = " or ".join(cause.id for cause in causes) or "no known cause"
+    return f"{wording.disagreement(errors, 'sum')}: {cause}."

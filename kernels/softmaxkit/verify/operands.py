@@ -1,0 +1,97 @@
+"""Brings the tensors of a comparison onto logical axes, and says which rows take part."""
+
+import threading
+from collections.abc import Mapping
+
+import numpy as np
+
+from softmaxkit import masks
+from softmaxkit.binding import PER_ROW, broadcasts
+from softmaxkit.dtypes import BOOL, Array
+from softmaxkit.errors import InputError
+from softmaxkit.layouts import Blocking
+from softmaxkit.sources import Mapped, Region, Shape, Source, read_under, reshaped, shape_of
+
+
+class Remembering:
+    """A source that each thread can ask for the same region twice, at the price of one read."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.shape, self.dtype, self.strides = source, source.shape, source.dtype, source.strides
+        self._last: dict[int, tuple[Region, Array]] = {}
+
+    def read(self, region: Region) -> Array:
+        thread = threading.get_ident()
+        last = self._last.get(thread)
+        if last is None or last[0] != region:
+            last = self._last[thread] = region, self.source.read(region)
+        return last[1]
+
+
+class Rearranged:
+    """A source with its axes in another order."""
+
+    def __init__(self, source: Source, order: Shape) -> None:
+        self.source, self.order, self.dtype = source, order, source.dtype
+        self.shape = tuple(source.shape[axis] for axis in order)
+        self.strides = tuple(source.strides[axis] for axis in order)
+
+    def read(self, region: Region) -> Array:
+        own = tuple(region[self.order.index(axis)] for axis in range(len(region)))
+        return self.source.read(own).transpose(self.order)
+
+
+class _Broadcast:
+    def __init__(self, source: Source, shape: Shape) -> None:
+        self.source, self.shape, self.dtype, self.strides = source, shape, source.dtype, source.strides
+
+    def read(self, region: Region) -> Array:
+        return np.broadcast_to(read_under(self.source, region), shape_of(region))
+
+
+def unblocked(blocking: Blocking, inputs: Mapping[str, Source]) -> dict[str, Source]:
+    """A problem's inputs without their layout. Those of a lower rank are on logical axes already."""
+    stored = inputs["x"].shape
+    return {
+        name: blocking.logical(_Broadcast(source, stored))
+        if name not in PER_ROW and len(source.shape) == len(stored)
+        else source
+        for name, source in inputs.items()
+    }
+
+
+def counted_rows(rows: Source, shape: Shape, axes: Shape) -> Source:
+    """A mask of rows as booleans on the tensor's axes. It lies on the leading ones, or is [batch, queries]."""
+    across = tuple(length for axis, length in enumerate(shape) if axis not in axes)
+    given = rows.shape
+    if len(given) == len(shape) and all(given[axis] == 1 for axis in axes):
+        given = tuple(length for axis, length in enumerate(given) if axis not in axes)
+    ones = (1,) * (len(across) - len(given))
+    fitting = [laid for laid in ((*given, *ones), (*given[:1], *ones, *given[1:])) if broadcasts(laid, across)]
+    if not fitting:
+        reason = f"rows has shape {list(rows.shape)}, which does not fit the leading axes of {list(across)}"
+        raise InputError(reason, operand="rows")
+    if rows.dtype.kind in "cOSU":
+        raise _not_a_mask()
+    lengths, kind = iter(fitting[0]), masks.kind_of(rows)
+    laid = reshaped(rows, tuple(1 if axis in axes else next(lengths) for axis in range(len(shape))))
+
+    def convert(values: Array) -> Array:
+        zero = values == 0
+        if not (zero | (values == 1 if kind == "keep" else values <= masks.HIGHEST_FILL)).all():
+            raise _not_a_mask()
+        return np.asarray(zero if kind == "additive" else ~zero)
+
+    return laid if rows.dtype == BOOL else Mapped(laid, BOOL, convert)
+
+
+def _not_a_mask() -> InputError:
+    return InputError("rows must be a mask: bool, 0 and 1, or additive", operand="rows")
+
+
+def transposing(shape: Shape, wanted: Shape) -> Shape | None:
+    """An order of the axes of `shape` that makes it `wanted`. Axes of equal length keep their order."""
+    if sorted(shape) != sorted(wanted):
+        return None
+    free = {length: iter([axis for axis, own in enumerate(shape) if own == length]) for length in shape}
+    return tuple(next(free[length]) for length in wanted)
