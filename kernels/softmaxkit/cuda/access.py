@@ -59,9 +59,11 @@ def unravel(flat: Block, span: Block, rows: tl.constexpr, steps: tl.constexpr, v
         position = flat
         if axis < len(span.extents) - 1:  # a single axis needs no division
             period = _value(span.padded if axis == 0 else span.extents[axis], flat)
-            position, flat = flat % period, tl.max_constancy(flat // period, (rows, steps))
-            if axis == 0:
-                position = tl.max_contiguous(tl.multiple_of(position, (rows, steps)), (rows, steps))
+            position, flat = flat % period, flat // period
+            if rows * steps > 1:  # a lone row's index becomes a scalar, and a hint of rank 2 on that aborts Triton
+                flat = tl.max_constancy(flat, (rows, steps))
+                if axis == 0:
+                    position = tl.max_contiguous(tl.multiple_of(position, (rows, steps)), (rows, steps))
         if axis == 0 or axis == len(span.extents) - 1:
             present &= position < _value(span.extents[axis], flat)
         index += (position.to(integer_type(variant.wide_offsets)),)
