@@ -11,7 +11,6 @@ from typing import IO
 import typer
 
 from softmaxkit_cli import commands
-from softmaxkit_cli.errors import describe
 from softmaxkit_cli.jobs.base import EXIT_STATUS, Record, new_record
 from softmaxkit_cli.main import INTERRUPTED
 from softmaxkit_cli.reports.plain import printable, to_json
@@ -23,15 +22,11 @@ COMPLETION = "_SOFTMAXKIT_COMPLETE"
 def respond(words: Sequence[str]) -> int:
     if COMPLETION in os.environ:
         commands.build().main(list(words), commands.PROGRAM, COMPLETION)
-    name, as_json, stream = (
-        words[0] if words and words[0] in commands.NAMES else None,
-        "--json" in words,
-        sys.stdout,
-    )
-    status = None
+    name = words[0] if words and words[0] in commands.NAMES else None
+    as_json, stream, status = "--json" in words, sys.stdout, None
     try:
         job = commands.parse(words)
-        as_json, stream = job.as_json, sys.stderr if any(name.path is None for name in job.writes) else stream
+        as_json, stream = job.as_json, sys.stderr if job.reports_on_stderr else stream
         gc.freeze()
         gc.enable()
         with progress_bar(job.command) as progress:
@@ -43,7 +38,7 @@ def respond(words: Sequence[str]) -> int:
     except Exception as error:
         if os.environ.get("SOFTMAXKIT_DEBUG"):
             raise
-        record = new_record(name, status="error", error=explain_usage(error, name))
+        record = new_record(name, status="error", error=commands.explain(error, name))
     try:
         _present(record, as_json, stream)
     except (OSError, SystemExit) as error:  # Rich turns a closed pipe into an exit
@@ -52,12 +47,6 @@ def respond(words: Sequence[str]) -> int:
             print(f"error: the report can't be printed: {reason}", file=sys.stderr)
         return EXIT_STATUS["error"]
     return status or EXIT_STATUS[record["status"]]
-
-
-def explain_usage(error: Exception, command: str | None) -> str:
-    if isinstance(error, typer.TyperException):
-        return f"{error.format_message()} See {commands.PROGRAM} {f'{command} ' if command else ''}--help."
-    return describe(error)
 
 
 def _present(record: Record, as_json: bool, stream: IO[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import softmaxkit
+from softmaxkit_cli.errors import describe
 from softmaxkit_cli.jobs.base import Job
 
 NAMES = ("run", "check", "diff", "bench", "batch", "cases", "info", "backends")
@@ -59,3 +60,10 @@ def parse(words: Sequence[str], base: Path = Path()) -> Job:
     with group.make_context(PROGRAM, list(words) or ["--help"], obj=base) as context:
         job: Job = group.invoke(context)
     return job
+
+
+def explain(error: Exception, command: str | None) -> str:
+    """The message for what `parse` raised."""
+    if isinstance(error, typer.TyperException):
+        return f"{error.format_message()} See {PROGRAM} {f'{command} ' if command else ''}--help."
+    return describe(error)

@@ -86,6 +86,18 @@ def matches(pattern: str, names: Iterable[str]) -> dict[str, Captures]:
     return {name: match.groups() for name, match in found if match}
 
 
+def may_coincide(first: str | None, second: str | None) -> bool:
+    """Whether two names or patterns can mean the same tensor. No name means any."""
+    if first is None or second is None:
+        return True
+    if "*" in first and "*" in second:
+        (start, *_, end), (other_start, *_, other_end) = first.split("*"), second.split("*")
+        starts = start.startswith(other_start) or other_start.startswith(start)
+        return starts and (end.endswith(other_end) or other_end.endswith(end))
+    pattern, name = (first, second) if "*" in first else (second, first)
+    return pattern.count("*") > MOST_STARS or bool(matches(pattern, [name]))
+
+
 def natural_order(name: str) -> list[tuple[int, str]]:
     """Sorts layer2 before layer10."""
     parts = re.split(r"([0-9]+)", name)

@@ -80,13 +80,25 @@ def _entry(label: str, file: IO[bytes], slot: Slot) -> Entry:
     return Entry(lambda: (name, slot.shape), open_tensor)
 
 
-def read_index(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def _parse_index(label: str, file: IO[bytes]) -> tuple[dict[str, Path], dict[str, str]]:
+    """Each tensor's shard, and the metadata."""
     try:
         index = json.loads(read_bytes(file, 0, LONGEST_HEADER))
         shards = {name: Path(file.name).parent / shard for name, shard in index["weight_map"].items()}
-        metadata = {key: str(value) for key, value in (index.get("metadata") or {}).items()}
+        return shards, {key: str(value) for key, value in (index.get("metadata") or {}).items()}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CommandError(f"{label} is not a safetensors index: it needs a weight_map from names to files") from error
+
+
+def shards_of(path: Path) -> list[Path]:
+    """None, if the index can't be read."""
+    with suppress(OSError, CommandError), path.open("rb") as file:
+        return sorted(set(_parse_index(str(path), file)[0].values()))
+    return []
+
+
+def read_index(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+    shards, metadata = _parse_index(label, file)
 
     def entry(name: str, shard: Path) -> Entry:
         def inner() -> Entry:

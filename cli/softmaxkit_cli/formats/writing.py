@@ -42,12 +42,19 @@ def output(files: Files, target: TensorName, wanted: Wanted) -> AbstractContextM
     return _npy_output(files, target.path, wanted)
 
 
+def require_writable(path: Path) -> None:
+    real = Path(os.path.realpath(path))
+    if not real.parent.is_dir():
+        raise CommandError(f"{path} can't be written: its folder doesn't exist")
+    if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
+        raise CommandError(f"{path} can't be written: it is {'read-only' if real.is_file() else 'not a file'}")
+
+
 @contextmanager
 def replacing(path: Path, size: int = 0) -> Iterator[IO[bytes]]:
     """A new file that takes the place, and the permissions, of `path` if the block ends without an error."""
+    require_writable(path)
     real = Path(os.path.realpath(path))
-    if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
-        raise CommandError(f"{path} can't be written: it is {'read-only' if real.is_file() else 'not a file'}")
     temporary = _beside(real, f"{os.urandom(4).hex()}.tmp")
     try:
         with ExitStack() as stack:
@@ -73,8 +80,6 @@ def _beside(path: Path, ending: str) -> Path:
 def _explaining(path: Path) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError as error:
-        raise CommandError(f"{path} can't be written: its folder doesn't exist") from error
     except OSError as error:
         raise CommandError(f"{path} can't be written: {error.strerror}") from error
 
@@ -100,6 +105,7 @@ def _npy_output(files: Files, path: Path | None, wanted: Wanted) -> Iterator[dic
 def _safetensors_output(path: Path, wanted: Wanted, adding: bool) -> Iterator[dict[str, Stored]]:
     if safetensors.METADATA in wanted or not all(name.isprintable() or name.isascii() for name in wanted):
         raise CommandError(f"{path}: safetensors can't hold a tensor named {', '.join(wanted)}")
+    require_writable(path)
     with ExitStack() as stack:
         with _explaining(path):
             stack.enter_context(system.locked(_beside(Path(os.path.realpath(path)), "lock")))

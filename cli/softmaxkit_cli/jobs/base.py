@@ -29,6 +29,10 @@ class Job(ABC):
     def writes(self) -> list[TensorName]:
         return []
 
+    @property
+    def reports_on_stderr(self) -> bool:
+        return any(name.path is None for name in self.writes)
+
     @abstractmethod
     def perform(self, files: Files, progress: Progress) -> Record:
         """The record's own fields. `status` defaults to `ok`."""

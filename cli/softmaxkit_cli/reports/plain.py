@@ -41,3 +41,12 @@ def computation(tensor: Record) -> str:
             + ("" if value is True else f" {value:g}" if isinstance(value, float) else f" {value}")
         )
     return ", ".join(words)
+
+
+def reason_for(record: Record) -> tuple[str, str]:
+    """Why a job didn't pass: a label to group by, and a sentence."""
+    if record["error"]:
+        return "error", record["error"]
+    if record.get("causes"):
+        return record["causes"][0]["id"], record["causes"][0]["summary"]
+    return "no known cause" if "causes" in record else "mismatch", record.get("summary") or "the result is wrong"
