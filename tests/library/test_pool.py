@@ -1,0 +1,88 @@
+"""The thread pool, each case in a process of its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sets CPU affinity")
+PRELUDE = """
+import os, signal, threading, time
+from pathlib import Path
+import numpy as np
+import softmaxkit as sk
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+x = np.random.default_rng(0).normal(size=(600, 1000)).astype("f4")
+expected = sk.softmax(x, threads=1)
+before = threads()
+
+def is_right(count=4):
+    return np.array_equal(sk.softmax(x, threads=count), expected)
+"""
+PROGRAMS = {
+    "idle workers sleep": """
+assert is_right()
+workers = threads() - before
+def states():
+    return [Path(f"/proc/self/task/{worker}/schedstat").read_text() for worker in workers]
+for _ in range(100):
+    first = states()
+    time.sleep(0.3)
+    if states() == first:
+        break
+assert len(workers) == 3 and states() == first and is_right()
+""",
+    "affinity": """
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+assert is_right(None) and threads() == before
+""",
+    "oversubscribed": """
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+assert all(is_right(16) for _ in range(200))
+""",
+    "concurrent callers": """
+from concurrent.futures import ThreadPoolExecutor
+assert all(ThreadPoolExecutor(6).map(is_right, [2, 3, 4] * 100))
+""",
+    "fork while busy": """
+def work():
+    while True:
+        is_right()
+threading.Thread(target=work, daemon=True).start()
+for _ in range(10):
+    if not (child := os.fork()):
+        os._exit(not is_right())
+    assert os.waitpid(child, 0)[1] == 0
+""",
+    "ctrl-c": """
+from softmaxkit.native import kernels
+kernels.ENTRIES_PER_CALL = 1 << 16
+huge = np.broadcast_to(x[0], (200_000, 1000))
+out = np.zeros(huge.shape, "f2")
+sk.softmax(huge, out=out)
+out[0] = out[-1] = 0
+def interrupt():
+    while not out[0].any():
+        pass
+    os.kill(os.getpid(), signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Thread(target=interrupt).start()
+try:
+    sk.softmax(huge, out=out)
+except KeyboardInterrupt:
+    assert not out[-1].any() and is_right()
+else:
+    raise AssertionError("it ran to the end")
+""",
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_pool(name):
+    child = subprocess.run(
+        [sys.executable, "-c", PRELUDE + PROGRAMS[name]], capture_output=True, text=True, timeout=120
+    )
+    assert child.returncode == 0, child.stderr

@@ -1,0 +1,74 @@
+"""One description serves every CPU: each pattern compiles for each, and needs nothing from outside."""
+
+import io
+import os
+import platform
+import subprocess
+import sys
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from softmaxkit import calls
+from softmaxkit.native import compiler, copying, pool, target
+from support.cases import random_case
+from support.schedules import SHAPES, tiny_thresholds
+
+X86, AVX2 = "x86_64-unknown-linux-gnu", {"avx", "avx2", "fma", "f16c"}
+TARGETS = {
+    "NEON": target.describe("aarch64-unknown-linux-gnu", "generic", "", set()),
+    "SSE": target.describe(X86, "x86-64", "", set()),
+    "AVX2": target.describe(X86, "haswell", "", AVX2),
+    "AVX-512": target.describe(X86, "skylake-avx512", "", AVX2 | {"avx512bw"}),
+}
+
+
+class Planned(Exception):
+    pass
+
+
+def kernel_for(case, cpu):
+    """The generator and variant that a call would compile there."""
+
+    def stop(*wanted):
+        raise Planned(*wanted)
+
+    with (
+        mock.patch.object(target, "current", lambda: cpu),
+        mock.patch.object(compiler, "load", stop),
+        mock.patch.object(calls, "_prepared", {}),
+        pytest.raises(Planned) as planned,
+    ):
+        case.run(threads=3)
+    return planned.value.args
+
+
+@pytest.mark.parametrize("level", TARGETS)
+def test_every_pattern_compiles_with_no_undefined_symbol(level):
+    cpu, kernels = TARGETS[level], []
+    for seed, (shape, axes) in enumerate(SHAPES.values()):
+        with tiny_thresholds() if seed % 2 else nullcontext():
+            kernels.append(kernel_for(random_case(seed, shape, axes, relay=False), cpu))
+    kinds = {(variant.pattern, variant.interleaved > 1) for _, variant in kernels}
+    assert len(kinds) == 4 and {variant.staged for _, variant in kernels} == {False, True}
+    assert {"f16", "bf16", "f32", "f64"} <= {walker.dtype for _, variant in kernels for walker in variant.walkers}
+    kernels += [(pool.generate_launch, None), (pool.generate_worker, None), (copying.generate_transposer, (2, 16, 16))]
+    for generate, settings in kernels:
+        binary = ELFFile(io.BytesIO(compiler.compile_object(generate(settings, cpu), "kernel", cpu)))
+        symbols = {symbol.name: symbol["st_shndx"] for symbol in binary.get_section_by_name(".symtab").iter_symbols()}
+        assert binary.get_machine_arch() == ("AArch64" if level == "NEON" else "x64") and cpu.level == level
+        assert [name for name, section in symbols.items() if name and section == "SHN_UNDEF"] == [], settings
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+@pytest.mark.parametrize(
+    ("cpu", "expected"), [("x86-64", "SSE (x86-64)"), ("pentium9", "not a 64-bit CPU that LLVM knows")]
+)
+def test_the_environment_lowers_the_target(cpu, expected):
+    program = "from softmaxkit.backends import native; print(native.version())"
+    child = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"SOFTMAXKIT_CPU": cpu}, capture_output=True
+    )
+    assert expected.encode() in child.stdout + child.stderr
