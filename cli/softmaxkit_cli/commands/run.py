@@ -2,8 +2,10 @@ from typing import Annotated
 
 import typer
 
-from softmaxkit_cli.commands import flags
+from softmaxkit.verify.tolerance import Tolerance
+from softmaxkit_cli.commands import flags, verify_flags
 from softmaxkit_cli.commands.flags import ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names, writing
 from softmaxkit_cli.jobs.run import RunJob
 
@@ -25,6 +27,9 @@ def command(
     ] = None,
     backend: Annotated[str, option("--backend", "The engine; see softmaxkit backends.", "NAME")] = "native",
     check: Annotated[bool, option("--check", "Compare the result with the float64 reference.")] = False,
+    compute: verify_flags.ComputeFlag = None,
+    rtol: verify_flags.Rtol = None,
+    atol: verify_flags.Atol = None,
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
     as_json: flags.AsJson = False,
@@ -33,12 +38,15 @@ def command(
     target = None if output is None else names.parse(output, context.obj)
     if target:
         writing.check_target(target)
+    if not check and (compute, rtol, atol) != (None, None, None):
+        raise CommandError("--compute, --rtol and --atol set the bound of a comparison; add --check")
+    request = problem.request(context.obj)
     return RunJob(
         x=names.parse(x, context.obj),
-        request=problem.request(context.obj),
+        request=request,
         output=target,
         backend=backend,
-        check=check,
+        check=Tolerance(compute, rtol, atol, request.options.empty_rows) if check else None,
         limits=flags.limits(max_memory, threads),
         as_json=as_json,
     )

@@ -10,7 +10,8 @@ from softmaxkit.backends.protocol import Backend
 from softmaxkit.dtypes import Array
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Region, Sink, compact_strides, origin_of, size_in_bytes
-from softmaxkit.streaming import Limits, Progress, Result, Stopwatch
+from softmaxkit.streaming import Limits, Progress, Result, Stopwatch, part_of
+from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.errors import CommandError, naming
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
@@ -30,7 +31,7 @@ class RunJob(Job):
     request: Request
     output: TensorName | None = None
     backend: str = "native"
-    check: bool = False
+    check: Tolerance | None = None
     limits: Limits = Limits()  # noqa: RUF009 (immutable)
 
     @property
@@ -54,26 +55,30 @@ class RunJob(Job):
                 sinks = saving.enter_context(writing.output(files, self.output, wanted)) if self.output else {}
             tensors = []
             for done, (name, opened) in enumerate(work.items()):
-
-                def report(share: float, done: int = done) -> None:
-                    progress((done + share) / len(work))
-
                 with naming(opened.names):
-                    fields = self._run_one(files, opened, backend, sinks.get(name), stopwatch, report)
-                tensors.append(describe(opened) | {"output": self._label(name)} | fields)
+                    part = part_of(progress, done, len(work))
+                    fields = self._run_one(files, opened, backend, sinks.get(name), stopwatch, part)
+                tensors.append(
+                    describe(opened) | {"name": opened.names["x"].name, "output": self._label(name)} | fields
+                )
             files.confirm_unchanged()
             with stopwatch.timing("save"):
                 saving.close()
         moved = sum(size_in_bytes(operand) for opened in work.values() for operand in opened.problem.operands.values())
         timings = {activity: stopwatch.seconds[activity] for activity in ("load", "compile", "kernel", "save")}
         speed = moved / timings["kernel"] / 1e9 if timings["kernel"] else None
-        return {
+        record = {
             "backend": self.backend,
             "backend_version": version,
             "tensors": tensors,
             "timings": timings,
             "gigabytes_per_second": speed,
         }
+        if self.check:
+            from softmaxkit_cli.jobs import verdicts
+
+            record |= verdicts.overall(tensors)
+        return record
 
     def _open(self, files: Files) -> dict[str, Opened]:
         """Every problem, validated before anything is written, by the name of its result."""
@@ -101,22 +106,37 @@ class RunJob(Job):
         stopwatch: Stopwatch,
         progress: Progress,
     ) -> Record:
-        sink = _Previewing(opened.problem, stored)
-        result = Result(
-            opened.problem, opened.sources, backend, self.limits, [sink] * bool(stored), stopwatch=stopwatch
-        )
-        result.write_to(sink, progress)
-        return {
-            "tiles": result.tile_count,
-            "passes": result.passes,
-            "preview": None if self.output else sink.rows,
-        }
+        problem = opened.problem
+        if self.check and stored is None:
+            stored = _scratch(files, opened)
+        sink = _Previewing(problem, stored, previews=not self.output)
+        result = Result(problem, opened.sources, backend, self.limits, [sink] * bool(stored), stopwatch=stopwatch)
+        result.write_to(sink, part_of(progress, 0, 2) if self.check else progress)
+        fields = {"tiles": result.tile_count, "passes": result.passes, "preview": None if self.output else sink.rows}
+        if self.check and stored:
+            return fields | self._verdict(opened, stored, self.check, part_of(progress, 1, 2))
+        return fields
+
+    def _verdict(self, opened: Opened, stored: Stored, tolerance: Tolerance, progress: Progress) -> Record:
+        """On what was stored, against the NumPy definition, which shares no code with any kernel."""
+        from softmaxkit.verify.checking import Check  # a plain run starts sooner without these
+        from softmaxkit_cli.jobs import verdicts
+
+        check = Check(opened.problem.options, opened.inputs, stored, tolerance)
+        verdict = check.verdict(self.limits, progress, independent=True)
+        return {"observed": f"the result of {self.backend}"} | verdicts.fields_of(verdict)
+
+
+def _scratch(files: Files, opened: Opened) -> Stored:
+    file = files.temporary("--check", size_in_bytes(opened.problem.operands["out"]))
+    return Stored("the result", file, 0, opened.problem.out_dtype, opened.inputs["x"].shape)
 
 
 class _Previewing:
     """A sink that keeps the start of the first few rows, and passes everything on."""
 
-    def __init__(self, problem: Problem, stored: Stored | None) -> None:
+    def __init__(self, problem: Problem, stored: Stored | None, previews: bool) -> None:
+        self.previews = previews
         self.shape, self.dtype, self.axis = problem.shape, problem.out_dtype, problem.axes[-1]
         self.strides = compact_strides(self.shape, self.dtype.itemsize)
         self.target: Sink | None = stored and stored.reinterpreted(stored.dtype, self.shape)
@@ -125,7 +145,7 @@ class _Previewing:
     def write(self, region: Region, values: Array) -> None:
         if self.target:
             self.target.write(region, values)
-        elif not any(origin_of(region)):
+        if self.previews and not any(origin_of(region)):
             rows = np.moveaxis(values, self.axis, -1)
             for number in range(min(PREVIEW_ROWS, rows[..., 0].size)):
                 index = [int(position) for position in np.unravel_index(number, rows.shape[:-1])]

@@ -1,10 +1,9 @@
 from rich.console import Console
 
 from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.reports import comparison, findings
 from softmaxkit_cli.reports.plain import computation, duration
 from softmaxkit_cli.reports.terminal import facts, table
-
-OPERANDS = {"dy": "gradient", "add_to": "added to"}
 
 
 def draw(record: Record, console: Console) -> None:
@@ -27,12 +26,13 @@ def draw(record: Record, console: Console) -> None:
         console.print("", table(("input", "type", "output"), lines))
     elif tensors[0]["preview"]:
         console.print("", _preview(tensors[0]["preview"], console.width), "Not saved: add -o FILE.")
+    if "summary" in record:
+        console.print()
+        comparison.draw(record | {"notes": []}, console)
 
 
 def _files(tensor: Record) -> list[tuple[str, object]]:
-    rows: list[tuple[str, object]] = [("input", f"{tensor['input']}  {tensor['dtype']} {tensor['shape']}")]
-    rows += [(OPERANDS.get(operand, operand), name) for operand, name in tensor["operands"].items()]
-    return [*rows, ("output", f"{tensor['output'] or 'preview'}  {tensor['out_dtype']}")]
+    return [*findings.inputs(tensor), ("output", f"{tensor['output'] or 'preview'}  {tensor['out_dtype']}")]
 
 
 def _tiling(tensors: list[Record]) -> str:

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from softmaxkit.dtypes import F32, F64
+from softmaxkit.dtypes import F32, F64, DType
 
-PER_ENTRY = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
+PER_ENTRY: dict[str, DType] = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
 Case = TypeVar("Case")
 Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering, & | and ~; or a Python float
 

@@ -7,11 +7,13 @@ from numpy.typing import ArrayLike
 
 from softmaxkit.api import Axes, ProblemKeywords
 from softmaxkit.calls import as_operand
-from softmaxkit.options import Op, Options, require_count
+from softmaxkit.options import Layout, Op, Options, require_count
 from softmaxkit.sources import InMemory, Source
 from softmaxkit.streaming import DEFAULT_BUDGET, Limits
 from softmaxkit.verify.checking import Check
-from softmaxkit.verify.records import Verdict
+from softmaxkit.verify.diff_rules import Kind, Rule
+from softmaxkit.verify.differing import compare
+from softmaxkit.verify.records import Difference, Verdict
 from softmaxkit.verify.tolerance import Compute, EmptyPolicy, Tolerance
 
 OPERANDS = ("mask", "lengths", "bias", "sinks")
@@ -52,6 +54,36 @@ def check(
     options = Options(op=op, axis=_axes(axis), from_logits=from_logits, **settings)
     tolerance = Tolerance(compute, rtol, atol, empty_rows)
     return Check(options, inputs, InMemory(np.asarray(observed)), tolerance, _optional(rows)).verdict(limits)
+
+
+def diff(
+    a: ArrayLike,
+    b: ArrayLike,
+    axis: Axes = -1,
+    *,
+    kind: Kind = "values",
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_kl: float | None = None,
+    top_k: int = Rule.top_k,
+    rows: ArrayLike | None = None,
+    layout: Layout | None = None,
+    channels: int | None = None,
+    threads: int | None = None,
+    max_memory: int = DEFAULT_BUDGET,
+) -> Difference:
+    """Is `b` the same as the reference `a`, within what the coarser dtype and a's magnitude explain?
+
+    Keywords, all optional:
+        kind: "probabilities" and "logits" add KL, total variation and top-k agreement along `axis`.
+            "logits" ignores a shift of a whole row.
+        rtol, atol: replace the terms of |b - a| <= rtol * |a| + atol.
+        max_kl: replaces that rule by a limit on each row's KL divergence.
+        rows: a mask on the leading axes, true for the rows to compare.
+    """
+    rule, options = Rule(kind, rtol, atol, max_kl, top_k), Options(axis=_axes(axis), layout=layout, channels=channels)
+    first, second = InMemory(np.asarray(a)), InMemory(np.asarray(b))
+    return compare(first, second, rule, options, _limits(max_memory, threads), _optional(rows))
 
 
 def _axes(axis: Any) -> Any:

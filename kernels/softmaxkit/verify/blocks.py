@@ -79,9 +79,17 @@ class Tile:
             values = self.readers[name](self.region)
             if values.shape != self.lengths:
                 values = np.broadcast_to(values, self.lengths)
-            laid = np.ascontiguousarray(values.transpose(self.order), dtypes.in_native_order(values.dtype))
-            self._operands[name] = laid.reshape(self.shape)
+            self._operands[name] = self._compact(values.transpose(self.order)).reshape(self.shape)
         return self._operands[name]
+
+    def _compact(self, values: Array) -> Array:
+        if values.flags.c_contiguous or not self.grid.compiled:
+            return np.ascontiguousarray(values, dtypes.in_native_order(values.dtype))
+        from softmaxkit.native import copying  # LLVM is slow to import, and small tensors need none
+
+        compact = np.empty(values.shape, dtypes.in_native_order(values.dtype))
+        copying.copy(values, compact)
+        return compact
 
     def __setitem__(self, name: str, values: Array) -> None:
         self._operands[name] = values

@@ -192,6 +192,6 @@ def _row_sums(tally: Tally) -> RowSums:
 
 def _summary(errors: Errors, causes: list["Cause"]) -> str:
     if not errors.failing_rows:
-        return wording.agreement(errors)
+        return f"{wording.agreement(errors)}."
     cause = " or ".join(cause.id for cause in causes) or "no known cause"
     return f"{wording.disagreement(errors, 'sum')}: {cause}."

@@ -52,7 +52,7 @@ class Judge:
 
     def readers(self, expected: Callable[[Region], Array], observed: Source, sources: Mapping[str, Source]) -> Readers:
         readers = {name: partial(read_under, source) for name, source in sources.items()}
-        return readers | {"expected": expected, "observed": observed.read, "kept": partial(self._kept, sources)}
+        return readers | {"expected": expected, "observed": observed.read, "kept": partial(self.kept, sources)}
 
     def rule(self, block: Block, case: Case, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
         """Sweep a block that has been surveyed. `look` sees each tile with its entries' shares."""
@@ -87,7 +87,7 @@ class Judge:
             block.sweep(allowance.sum_gradient, case)
         return case
 
-    def _kept(self, sources: Mapping[str, Source], region: Region) -> Array:
+    def kept(self, sources: Mapping[str, Source], region: Region) -> Array:
         arrays = {name: read_under(sources[name], region) for name in ("mask", "lengths") if name in sources}
         tile = self.problem.with_operands(x=Operand(shape_of(region), F64, ()))
         return reference.kept_entries(tile, arrays, origin_of(region))

@@ -24,7 +24,7 @@ class Marks:
         self._lock = threading.Lock()
 
     def add_entries(self, tile: Tile, failing: Array) -> None:
-        self._add(tile.region, tile.groups[1], failing.any(0).any(1))
+        self._add(tile.region, tile.groups[1], np.asarray(failing.any((0, 2))))
 
     def add_rows(self, block: Block, failing: Array) -> None:
         self._add(block.region, tuple(axis for axis in self.grid.order if axis not in self.grid.axes), failing)

@@ -1,8 +1,10 @@
-"""The one sentence that a comparison leads with."""
+"""The one sentence that a comparison leads with, without its full stop."""
 
 import math
+from typing import TYPE_CHECKING
 
-from softmaxkit.verify.records import Errors
+if TYPE_CHECKING:
+    from softmaxkit.verify.records import Errors
 
 
 def counted(count: int, noun: str) -> str:
@@ -10,15 +12,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
-def agreement(errors: Errors) -> str:
+def agreement(errors: "Errors") -> str:
     subject = "The 1 entry is" if errors.entries == 1 else f"All {errors.entries:,} entries are"
     if not errors.worst_share:
-        return f"{subject} exact."
-    return f"{subject} within the allowance; the worst uses {errors.worst_share:.1%} of it."
+        return f"{subject} exact"
+    return f"{subject} within the allowance; the worst uses {errors.worst_share:.1%} of it"
 
 
-def disagreement(errors: Errors, row_measure: str) -> str:
-    """Without its full stop. `row_measure` is what else a row can fail by."""
+def disagreement(errors: "Errors", row_measure: str) -> str:
+    """`row_measure` is what else a row can fail by."""
     rows = f"{errors.failing_rows:,} of {counted(errors.rows, 'row')}"
     size = f", by up to {times(errors.worst_share)} the allowance" if errors.worst_share < math.inf else ""
     if not errors.failing_entries:

@@ -1,0 +1,53 @@
+from dataclasses import replace
+from typing import Annotated, cast
+
+import typer
+
+from softmaxkit.verify.tolerance import EmptyPolicy, Tolerance
+from softmaxkit_cli.commands import flags, verify_flags
+from softmaxkit_cli.commands.flags import ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.formats import names
+from softmaxkit_cli.jobs.check import CheckJob
+
+EXAMPLES = (
+    "softmaxkit check logits.npy exported.npy",
+    "softmaxkit check 'd.safetensors:l*.scores' 'd.safetensors:l*.probs' --causal",
+    "softmaxkit check y.npy dx.npy --grad dy.npy --report check.html",
+)
+
+
+@with_problem_flags
+def command(
+    context: typer.Context,
+    problem: ProblemFlags,
+    x: Annotated[str, typer.Argument(metavar="X", help="PATH, PATH:NAME or PATH@DTYPE,DIM,... - is stdin.")],
+    observed: Annotated[str, typer.Argument(metavar="OBSERVED", help="What the other implementation gave for X.")],
+    compute: verify_flags.ComputeFlag = None,
+    rtol: verify_flags.Rtol = None,
+    atol: verify_flags.Atol = None,
+    rows: verify_flags.Rows = None,
+    report: verify_flags.Report = None,
+    save_repro: Annotated[
+        str | None, option("--save-repro", "On failure, write a few failing rows and their command here.", "DIR")
+    ] = None,
+    threads: flags.Threads = None,
+    max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
+    as_json: flags.AsJson = False,
+) -> CheckJob:
+    """Say whether OBSERVED is right for X and, if not, why.
+
+    Empty rows may be zero or uniform, unless --empty-rows names one of zero, nan, uniform and ignore.
+    """
+    tolerance = Tolerance(compute, rtol, atol, cast(EmptyPolicy | None, problem.empty_rows))
+    stated = replace(problem, empty_rows=None) if problem.empty_rows == "ignore" else problem
+    return CheckJob(
+        x=names.parse(x, context.obj),
+        observed=names.parse(observed, context.obj),
+        request=stated.request(context.obj),
+        tolerance=tolerance,
+        rows=None if rows is None else names.parse(rows, context.obj),
+        report=verify_flags.report_path(report, context.obj),
+        repro=None if save_repro is None else names.resolve(context.obj, save_repro),
+        limits=flags.limits(max_memory, threads),
+        as_json=as_json,
+    )

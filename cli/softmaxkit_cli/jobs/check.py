@@ -1,0 +1,88 @@
+"""`check`: is a result right for its input, and if not, why."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from softmaxkit import dtypes
+from softmaxkit.streaming import Limits, Progress, part_of
+from softmaxkit.verify.checking import Check
+from softmaxkit.verify.records import Verdict
+from softmaxkit.verify.tolerance import Tolerance
+from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import Captures, TensorName
+from softmaxkit_cli.jobs import verdicts
+from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.request import Request, describe
+
+
+class _Pair(NamedTuple):
+    check: Check
+    names: dict[str, TensorName]
+    description: Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckJob(Job):
+    command = "check"
+    x: TensorName
+    observed: TensorName
+    request: Request
+    tolerance: Tolerance = Tolerance()  # noqa: RUF009 (immutable)
+    rows: TensorName | None = None
+    report: Path | None = None
+    repro: Path | None = None
+    limits: Limits = Limits()  # noqa: RUF009 (immutable)
+
+    @property
+    def reads(self) -> list[TensorName]:
+        return [self.x, self.observed, *self.request.operands.values(), *filter(None, [self.rows])]
+
+    @property
+    def writes(self) -> list[TensorName]:
+        return [TensorName(path) for path in (self.report, self.repro) if path]
+
+    def perform(self, files: Files, progress: Progress) -> Record:
+        page, selected = verdicts.Page(self.report), files.select(self.x)
+        pairs = [self._open(files, x, captures) for x, captures in selected.items()]
+        self._require_all_paired(files, pairs)
+        tensors, repro = [], None
+        for done, pair in enumerate(pairs):
+            with naming(pair.names):
+                verdict = pair.check.verdict(
+                    self.limits, part_of(progress, done, len(pairs)), with_maps=page.wants_maps
+                )
+            page.offer(done, verdict.passed, verdict.maps)
+            tensors.append(pair.description | verdicts.fields_of(verdict))
+            repro = repro or self._save_repro(files, pair.check, verdict)
+        files.confirm_unchanged()
+        return page.write(self.command, verdicts.overall(tensors) | {"tensors": tensors, "repro": repro}, files.notes)
+
+    def _open(self, files: Files, x: TensorName, captures: Captures) -> _Pair:
+        opened, name = self.request.open(files, x, captures), self.observed.filled(captures)
+        if captures and name.name is None and x.name in files.catalogue(name.path, raw=bool(name.dtype)).entries:
+            name = name._replace(name=x.name)
+        names = opened.names | {"observed": name} | ({"rows": self.rows.filled(captures)} if self.rows else {})
+        observed, rows = files.numbers(name), files.tensor(names["rows"]) if self.rows else None
+        with naming(names):
+            check = Check(self.request.options, opened.inputs, observed, self.tolerance, rows)
+        return _Pair(
+            check,
+            names,
+            describe(opened) | {"name": x.name, "observed": str(name), "out_dtype": dtypes.name_of(observed.dtype)},
+        )
+
+    def _require_all_paired(self, files: Files, pairs: list[_Pair]) -> None:
+        """A result that the pattern selects must not go unchecked."""
+        paired = {pair.names["observed"] for pair in pairs}
+        for name in files.select(self.observed) if self.observed.is_pattern else ():
+            if name not in paired:
+                raise CommandError(f"{name} has no input among {self.x}; narrow the pattern")
+
+    def _save_repro(self, files: Files, check: Check, verdict: Verdict) -> Record | None:
+        if self.repro is None or verdict.passed:
+            return None
+        from softmaxkit_cli.jobs import repro
+
+        return repro.save(files, self.repro, check, verdict, self.reads)

@@ -1,0 +1,106 @@
+"""`diff`: two tensors, or two sets of them."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from softmaxkit import dtypes
+from softmaxkit.options import Options
+from softmaxkit.sources import Source
+from softmaxkit.streaming import Limits, Progress, part_of
+from softmaxkit.verify.diff_rules import Rule
+from softmaxkit.verify.differing import compare
+from softmaxkit.verify.records import Difference
+from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import TensorName
+from softmaxkit_cli.jobs import verdicts
+from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.pairing import is_folder, pair_up
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffJob(Job):
+    command = "diff"
+    a: TensorName
+    b: TensorName
+    rule: Rule = Rule()  # noqa: RUF009 (immutable)
+    options: Options = Options()  # noqa: RUF009 (immutable)
+    rows: TensorName | None = None
+    report: Path | None = None
+    limits: Limits = Limits()  # noqa: RUF009 (immutable)
+
+    @property
+    def reads(self) -> list[TensorName]:
+        return [self.a, self.b, *filter(None, [self.rows])]
+
+    @property
+    def writes(self) -> list[TensorName]:
+        return [TensorName(self.report)] if self.report else []
+
+    def perform(self, files: Files, progress: Progress) -> Record:
+        page, pairs = verdicts.Page(self.report), pair_up(files, self.a, self.b)
+        both = [(label, a, b) for label, a, b in pairs if a and b]
+        tensors: list[Record] = []
+        for done, (label, a, b) in enumerate(both):
+            fields, difference = self._compare(files, a, b, part_of(progress, done, len(both)), page.wants_maps)
+            if difference is None:
+                files.note(f"{label} has no entries on either side")
+                continue
+            page.offer(len(tensors), difference.passed, difference.maps)
+            tensors.append({"name": label} | fields | verdicts.fields_of(difference))
+        files.confirm_unchanged()
+        record: Record = {
+            "a": str(self.a),
+            "b": str(self.b),
+            "as": self.rule.kind,
+            "tensors": tensors,
+            "first_divergence": next((tensor["name"] for tensor in tensors if tensor["status"] == "fail"), None),
+            "only_in_a": [pair.label for pair in pairs if not pair.b],
+            "only_in_b": [pair.label for pair in pairs if not pair.a],
+        }
+        return page.write(self.command, _overall(record) | record, files.notes)
+
+    def _compare(
+        self, files: Files, a: TensorName, b: TensorName, progress: Progress, with_maps: bool
+    ) -> tuple[Record, Difference | None]:
+        with ExitStack() as stack:
+            # A folder may hold more files than can be open at once.
+            own = stack.enter_context(Files())
+            own.notes = files.notes
+            first, second = _open_pair(own if is_folder(self.a) else files, a, own if is_folder(self.b) else files, b)
+            fields = {"a": _described(a, first), "b": _described(b, second)}
+            if first.shape == second.shape and not math.prod(first.shape):
+                return fields, None
+            rows = self.rows and files.tensor(self.rows)
+            with naming({"x": a, "a": a, "b": b, "rows": f"{self.rows}, for {a}"}):
+                difference = compare(first, second, self.rule, self.options, self.limits, rows, progress, with_maps)
+            own.confirm_unchanged()
+        return fields, difference
+
+
+def _open_pair(a_files: Files, a: TensorName, b_files: Files, b: TensorName) -> tuple[Source, Source]:
+    """Integers are compared as they are. Beside floats, narrow ones are more likely bits than values."""
+    first, second = a_files.tensor(a), b_files.tensor(b)
+    if dtypes.is_float(first.dtype) or dtypes.is_float(second.dtype):
+        return a_files.numbers(a), b_files.numbers(b)
+    return first, second
+
+
+def _described(name: TensorName, source: Source) -> Record:
+    return {"tensor": str(name), "dtype": dtypes.name_of(source.dtype), "shape": list(source.shape)}
+
+
+def _overall(record: Record) -> Record:
+    tensors, alone = record["tensors"], len(record["only_in_a"]) + len(record["only_in_b"])
+    failing = sum(tensor["status"] == "fail" for tensor in tensors)
+    if not tensors and not alone:
+        raise CommandError(f"{record['a']} and {record['b']} have no entries, so there is nothing to compare")
+    status = "fail" if failing or alone else "pass"
+    if len(tensors) == 1 and not alone:
+        return {"status": status, "summary": tensors[0]["summary"]}
+    summary = f"All {len(tensors):,} pairs of tensors match" if tensors else "No tensor has a partner"
+    if failing:
+        summary = f"{failing:,} of {len(tensors):,} pairs of tensors differ, first {record['first_divergence']}"
+    return {"status": status, "summary": summary + (f"; {alone:,} found on one side only." if alone else ".")}

@@ -1,0 +1,97 @@
+"""Which tensors `diff` compares: those of two files, patterns or folders, matched by name."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import TensorName, matches, natural_order
+
+SINGLE, SEVERAL = (".npy", ".pb"), (".safetensors", ".npz")
+
+
+class Pair(NamedTuple):
+    label: str
+    a: TensorName | None
+    b: TensorName | None
+
+
+def is_folder(name: TensorName) -> bool:
+    return name.path is not None and name.path.is_dir()
+
+
+def pair_up(files: Files, a: TensorName, b: TensorName) -> list[Pair]:
+    """In natural order. A name or pattern on one side also serves a side with several tensors and no name."""
+    a, b = _with_name_of(files, a, b), _with_name_of(files, b, a)
+    if not (_is_several(files, a) or _is_several(files, b)):
+        (first,), (second,) = files.select(a), files.select(b)
+        return [Pair(first.name or str(first), first, second)]
+    by_stars = a.is_pattern and b.is_pattern and not (is_folder(a) or is_folder(b))
+    if by_stars and (a.name or "").count("*") != (b.name or "").count("*"):
+        raise CommandError(f"{b}: tensors are paired by *, so it needs as many as {a}")
+    left, right = (_listing(files, side, other, by_stars) for side, other in ((a, b), (b, a)))
+    pairs = [
+        Pair(left.get(key, right.get(key, ("",)))[0], _tensor(left, key), _tensor(right, key)) for key in left | right
+    ]
+    return sorted(pairs, key=lambda pair: natural_order(pair.label))
+
+
+_Listing = dict[object, tuple[str, TensorName]]  # by what they are matched by: a label, and the tensor
+
+
+def _tensor(listing: _Listing, key: object) -> TensorName | None:
+    return listing[key][1] if key in listing else None
+
+
+def _names_in(files: Files, name: TensorName) -> list[str]:
+    return list(files.catalogue(name.path, raw=bool(name.dtype)).entries)
+
+
+def _is_several(files: Files, name: TensorName) -> bool:
+    return is_folder(name) or name.is_pattern or (name.name is None and len(_names_in(files, name)) != 1)
+
+
+def _with_name_of(files: Files, name: TensorName, other: TensorName) -> TensorName:
+    borrows = name.name is None and other.name is not None and _is_several(files, name)
+    return name._replace(name=other.name) if borrows else name
+
+
+def _listing(files: Files, side: TensorName, other: TensorName, by_stars: bool) -> _Listing:
+    if side.path and is_folder(side):
+        found = _in_folder(files, side.path, side)
+        kept = matches(side.name, found) if side.name else found
+        if not kept:
+            raise CommandError(f"{side} holds no tensors; raw dumps need their type, as in {side.path}@f32")
+        return {label: (label, found[label]) for label in kept}
+    if side.name is not None:
+        return {stars if by_stars else one.name: (one.name or "", one) for one, stars in files.select(side).items()}
+    names = _names_in(files, side)
+    if not any(names):
+        raise CommandError(
+            f"{side} has no named tensors to match with those of {other}; name one, as in {other.path}:NAME"
+        )
+    return {name: (name, side._replace(name=name)) for name in names}
+
+
+def _in_folder(files: Files, folder: Path, side: TensorName) -> dict[str, TensorName]:
+    """By path without the extension and, in a file of several, the tensor's name."""
+    found: dict[str, TensorName] = {}
+    skipped = []
+    for path in sorted(folder.rglob("*")):
+        relative, extension = path.relative_to(folder), path.suffix.lower()
+        if not path.is_file() or any(part.startswith(".") for part in relative.parts):
+            continue
+        if extension not in SINGLE + SEVERAL and not side.dtype:
+            skipped.append(relative)
+            continue
+        stem, whole = relative.with_suffix("").as_posix(), side._replace(path=path, name=None)
+        with Files() as own:
+            names = _names_in(own, whole) if extension in SEVERAL else [""]
+        for name in names:
+            label = f"{stem}:{name}" if len(names) > 1 else stem
+            if label in found:
+                raise CommandError(f"{found[label]} and {path} would both be matched as {label}; rename one")
+            found[label] = whole._replace(name=name or None)
+    if skipped:
+        files.note(f"{folder}: left out {len(skipped):,} of its files as no tensors, such as {skipped[0]}")
+    return found

@@ -1,0 +1,59 @@
+"""`--save-repro`: a folder with a few failing rows, and the command that checks them."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from softmaxkit import tiles
+from softmaxkit.options import Options
+from softmaxkit.verify.checking import Check
+from softmaxkit.verify.records import Verdict
+from softmaxkit.verify.reproduction import Reproduction, reproduce
+from softmaxkit.verify.tolerance import Tolerance
+from softmaxkit_cli.errors import CommandError, flags_for
+from softmaxkit_cli.formats import writing
+from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.names import TensorName
+from softmaxkit_cli.jobs.base import Record
+
+TENSORS, SCRIPT = "repro.safetensors", "repro.sh"
+
+
+def save(files: Files, folder: Path, check: Check, verdict: Verdict, reads: Sequence[TensorName]) -> Record:
+    path, found = folder / TENSORS, reproduce(check, verdict.failing_rows)
+    if any(name.path and name.path.resolve() == path.resolve() for name in reads):
+        raise CommandError(f"{path} is an input; give --save-repro another folder")
+    if folder.exists() and not folder.is_dir():
+        raise CommandError(f"{folder} is not a folder; give --save-repro another name")
+    folder.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # an earlier one may hold other operands
+    wanted = {name: (source.dtype, source.shape) for name, source in found.tensors.items()}
+    with writing.output(files, TensorName(path), wanted) as sinks:
+        for name, source in found.tensors.items():
+            for region in tiles.scan(source):
+                sinks[name].write(region, source.read(region))
+    lines = ["#!/bin/sh", f"# The rows that start at {', '.join(str(list(row)) for row in found.rows)}."]
+    lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(TENSORS), found, check.tolerance)} "$@"', ""]
+    with writing.replacing(folder / SCRIPT) as file:
+        file.write("\n".join(lines).encode())
+    rows = [list(row) for row in found.rows]
+    return {
+        "folder": str(folder),
+        "rows": rows,
+        "script": str(folder / SCRIPT),
+        "command": _command(path, found, check.tolerance),
+    }
+
+
+def _command(path: Path, found: Reproduction, tolerance: Tolerance) -> str:
+    tensors = {"grad" if name == "dy" else name: f"{path}:{name}" for name in found.tensors}
+    words = ["softmaxkit", "check", tensors.pop("x"), tensors.pop("observed")]
+    keywords = _changed(found.options, Options(axis=(1,))) | _changed(tolerance, Tolerance()) | tensors
+    if "grad" in tensors:
+        keywords["from_logits"] = found.options.from_logits
+    return shlex.join(words + flags_for(keywords))
+
+
+def _changed(settings: Options | Tolerance, usual: Options | Tolerance) -> dict[str, object]:
+    return {name: value for name, value in dataclasses.asdict(settings).items() if value != getattr(usual, name)}

@@ -1,0 +1,196 @@
+"""`diff`: compares any two tensors, as values or as distributions."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from softmaxkit import dtypes, system, tiles
+from softmaxkit.binding import reduced_axes
+from softmaxkit.dtypes import Array
+from softmaxkit.errors import InputError
+from softmaxkit.layouts import blocking_of
+from softmaxkit.options import Options
+from softmaxkit.sources import Region, Shape, Source, memory_order, reshaped
+from softmaxkit.streaming import Limits, Progress, part_of
+from softmaxkit.verify import diff_rules, operands, wording
+from softmaxkit.verify.blocks import MOST_INTERPRETED, Block, Grid, working_bytes
+from softmaxkit.verify.diff_rules import SIDES, Case, Rule
+from softmaxkit.verify.records import Difference, Distributions, Errors
+from softmaxkit.verify.tally import MOST_SAMPLED, Tally, percentiles, spread
+from softmaxkit.verify.tolerance import precision_of
+
+MOST_PROBABILITY = 1.02  # a probability of 1 that was rounded up
+
+
+def compare(
+    a: Source,
+    b: Source,
+    rule: Rule,
+    options: Options,
+    limits: Limits,
+    rows: Source | None = None,
+    progress: Progress = lambda share: None,
+    with_maps: bool = False,
+) -> Difference:
+    """`a` is the reference. Of `options`, the axes and the layout count."""
+    for name, source in (("a", a), ("b", b)):
+        if source.dtype.kind not in "biu" and not dtypes.is_float(source.dtype):
+            raise InputError(f"{dtypes.name_of(source.dtype)} values can't be compared", operand=name)
+    rank = max(len(a.shape), len(b.shape))
+    a, b = (_logical(source, options, rank) for source in (a, b))
+    if a.shape == b.shape:
+        return _Diff(a, b, rule, options, limits, rows).difference(progress, with_maps)
+    summary, order = f"The shapes differ: {list(a.shape)} and {list(b.shape)}", operands.transposing(b.shape, a.shape)
+    if order is None or not math.prod(a.shape):
+        return Difference(False, summary + ".")
+    turned = _Diff(a, operands.Rearranged(b, order), rule, options, limits, rows).difference(progress, False)
+    outcome = "the values match" if turned.passed else "the values still differ"
+    return Difference(False, f"{summary}; with the second transposed by {list(order)}, {outcome}.", transpose=order)
+
+
+def _logical(source: Source, options: Options, rank: int) -> Source:
+    """A tensor with one axis fewer than the other is taken to be its dense form."""
+    blocking = blocking_of(options, source.shape) if len(source.shape) == rank else None
+    return blocking.logical(source) if blocking else source
+
+
+class _Diff:
+    def __init__(self, a: Source, b: Source, rule: Rule, options: Options, limits: Limits, rows: Source | None) -> None:
+        if not math.prod(a.shape):
+            raise InputError(f"shape {list(a.shape)} has no entries, so there is nothing to compare", operand="a")
+        shape = a.shape or (1,)
+        a, b, axes = reshaped(a, shape), reshaped(b, shape), reduced_axes(options, len(shape))
+        self.rule, self.grid = rule, _grid(a, b, axes, limits, whole_rows=rule.kind != "values")
+        self.rows = rows and operands.counted_rows(rows, shape, axes)
+        self.k = min(rule.top_k, math.prod(shape[axis] for axis in axes))
+        self.integers = not (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype)) and rule.kind == "values"
+        self.case = Case(rule.kind, self.integers, rule.max_kl is not None)
+        self.precision = precision_of(a.dtype).coarser(precision_of(b.dtype))
+        a, b = operands.Remembering(a), operands.Remembering(b)
+        self.readers: dict[str, Callable[[Region], Array]] = {"expected": a.read, "observed": b.read}
+        self.readers["same"] = lambda region: a.read(region) == b.read(region)
+        self._samples: list[Array] = []
+
+    def difference(self, progress: Progress, with_maps: bool) -> Difference:
+        rule = self.rule
+        needs_magnitude = not (
+            self.integers or self.case.by_kl or rule.atol is not None or rule.kind == "probabilities"
+        )
+        magnitude = self._magnitude(part_of(progress, 0, 2)) if needs_magnitude else None
+        numbers = self._numbers(magnitude or 0.0)
+        tally = Tally(self.grid, numbers, with_maps)
+        rest = part_of(progress, 1, 2) if needs_magnitude else progress
+        for _ in self.grid.walk(self.readers, numbers, lambda block: self._examine(block, tally), rest):
+            pass
+        errors = tally.errors()
+        if rule.kind == "probabilities" and (tally.largest["negative"] > 0 or tally.largest["peak"] > MOST_PROBABILITY):
+            raise InputError(
+                "it has values outside 0 to 1, so they are no probabilities", {"kind": "logits"}, operand="a"
+            )
+        by_entry = f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol']:.3g}"
+        return Difference(
+            passed=not errors.failing_rows,
+            summary=_summary(errors, tally.counts["both_nan"]),
+            errors=errors,
+            rule=f"KL <= {rule.max_kl:g} in each row" if self.case.by_kl else by_entry,
+            magnitude=magnitude,
+            distributions=None if rule.kind == "values" else self._distributions(tally),
+            maps=tally.canvas.maps if tally.canvas else None,
+        )
+
+    def _counted(self, block: Block) -> Array | None:
+        return block.per_row(self.rows) if self.rows else None
+
+    def _magnitude(self, progress: Progress) -> float:
+        def work(block: Block) -> float:
+            block.sweep(diff_rules.find_magnitude, None)
+            counted = self._counted(block)
+            return float(block.rows["magnitude"].max(initial=0.0, where=True if counted is None else counted))
+
+        return max(self.grid.walk(self.readers, {}, work, progress))
+
+    def _numbers(self, magnitude: float) -> dict[str, float]:
+        rule, precision = self.rule, self.precision
+        rtol = 0.0 if self.integers else rule.default_rtol(precision)
+        atol = 0.0 if self.integers else rtol * magnitude + precision.floor
+        return {
+            "rtol": rtol if rule.rtol is None else rule.rtol,
+            "atol": atol if rule.atol is None else rule.atol,
+            "max_kl": rule.max_kl or 0.0,
+            "eps": precision.eps,
+            "inverse_eps": 1 / precision.eps,
+            "floor": precision.floor,
+            "smallest_normal": precision.smallest_normal,
+        }
+
+    def _examine(self, block: Block, tally: Tally) -> None:
+        counted, rows = self._counted(block), block.rows
+        if self.rule.kind != "values":
+            self._survey(block)
+        block.visit(diff_rules.measure, self.case, lambda tile, terms: tally.add_tile(block, counted, tile, terms))
+        with np.errstate(all="ignore"):
+            share = np.fmax(rows["kl"] / self.rule.max_kl, 0.0) if self.rule.max_kl is not None else rows["worst"]
+        tally.add_rows(block, counted, share)
+        chosen = slice(None) if counted is None else counted
+        tally.count({"both_nan": rows["both_nan"][chosen].sum()})
+        if self.rule.kind != "values":
+            self._add_distributions(tally, {name: values[chosen] for name, values in rows.items()})
+
+    def _survey(self, block: Block) -> None:
+        """Each row's peak, its k-th largest value and, for logits, the shift between the two sides."""
+        rows = block.rows
+        block.sweep(diff_rules.find_peaks, self.case)
+        rows |= {f"{side}_level": rows[f"{side}_peak"] for side in SIDES}
+        for _ in range(self.k - 1):
+            block.sweep(diff_rules.descend, self.case)
+            for side in SIDES:
+                short = rows[f"{side}_reaching"] < self.k
+                rows[f"{side}_level"] = np.where(short, rows[f"{side}_next"], rows[f"{side}_level"])
+        if self.rule.kind == "logits":
+            block.sweep(diff_rules.weigh, self.case)
+            with np.errstate(all="ignore"):
+                rows |= {f"{side}_normaliser": rows[f"{side}_peak"] + np.log(rows[f"{side}_total"]) for side in SIDES}
+                shift = rows["observed_normaliser"] - rows["expected_normaliser"]
+            rows["shift"] = np.where(np.isfinite(shift), shift, 0.0)
+
+    def _add_distributions(self, tally: Tally, rows: dict[str, Array]) -> None:
+        kl, variation, peaks = rows["kl"], np.minimum(rows["variation"], 1.0), rows["expected_peak"]
+        top_1, top_k = np.count_nonzero(rows["common_top_1"]), np.minimum(rows["common_top_k"], self.k).sum()
+        tally.count({"top_1": top_1, "top_k": top_k})
+        tally.raise_to(None, {"kl": kl, "variation": variation, "peak": peaks[peaks < np.inf]})
+        if "negative" in rows:
+            tally.raise_to(None, {"negative": rows["negative"]})
+        places = spread(len(kl), MOST_SAMPLED / math.prod(self.grid.row_shape))
+        self._samples.append(np.array([kl[places], variation[places]]))
+
+    def _distributions(self, tally: Tally) -> Distributions:
+        kl, variation = np.sort(np.concatenate(self._samples, 1))
+        counts, largest = tally.counts, tally.largest
+        return Distributions(
+            kl=percentiles(kl, largest["kl"]),
+            total_variation=percentiles(variation, largest["variation"]),
+            top_1=counts["top_1"] / counts["rows"],
+            top_k=counts["top_k"] / (counts["rows"] * self.k),
+            k=self.k,
+        )
+
+
+def _grid(a: Source, b: Source, axes: Shape, limits: Limits, whole_rows: bool) -> Grid:
+    """Tiles hold whole rows if that is wanted, and doesn't make for short reads."""
+    shape, threads = a.shape, limits.threads or system.usable_cores()
+    row = tuple(length if axis in axes else 1 for axis, length in enumerate(shape))
+    entry_bytes = a.dtype.itemsize + b.dtype.itemsize + working_bytes(math.prod(row))
+    most = max(1, limits.budget // (threads * entry_bytes))
+    tensors = [(memory_order(source), source.dtype.itemsize) for source in (a, b)]
+    fit = tiles.fit(row, shape, tensors, most) if whole_rows else None
+    if fit is None or fit.run < tiles.GOOD_RUN_BYTES // 32:
+        fit = tiles.fit((1,) * len(shape), shape, tensors, most)
+    assert fit is not None
+    threads = min(threads, tiles.count(shape, fit.tile))
+    return Grid(shape, axes, memory_order(a), fit.tile, threads, math.prod(shape) > MOST_INTERPRETED)
+
+
+def _summary(errors: Errors, both_nan: int) -> str:
+    sentence = wording.disagreement(errors, "distribution") if errors.failing_rows else wording.agreement(errors)
+    return sentence + (f"; both hold NaN in {wording.counted(both_nan, 'place')}." if both_nan else ".")
