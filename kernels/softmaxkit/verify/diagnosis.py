@@ -1,8 +1,18 @@
 """Why a check failed: the known faults whose replay reproduces the observed values."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from softmaxkit.verify.causes import KNOWN, Known
+from softmaxkit.verify.causes.replay import Match, Proof, Replay, match, mean_error
+from softmaxkit.verify.causes.sample import Sample
+from softmaxkit.verify.causes.sampling import sample_of
 from softmaxkit.verify.evidence import Evidence
+
+EQUAL, COMPARABLE = 1.1, 2.0  # ratios between the errors of two matches
+NEGLIGIBLE = 0.02  # an error that is this small a share of the allowance tells no two matches apart
 
 
 class Cause(NamedTuple):
@@ -15,4 +25,64 @@ class Cause(NamedTuple):
 
 def diagnose(evidence: Evidence) -> list[Cause]:
     """The causes that fit, best first."""
-    return []
+    with np.errstate(all="ignore"):
+        sample = sample_of(evidence)
+        return _explain(sample) or _explain_apart(sample)
+
+
+def _explain(sample: Sample) -> list[Cause]:
+    if sample.is_excerpt and not match(Replay(replace(sample, open_ended=True), "")):
+        # More than the sums is wrong, and a fault that changes the entries also changes the unread rest.
+        sample = replace(sample, open_ended=True)
+    if match(Replay(sample, "")):
+        return []  # the failures lie outside the excerpt, and every harmless guess would match
+    found = {known: best for known in KNOWN if (best := _best_match(known, sample))}
+    chosen = _best(list(found.values()))
+    causes = {id(best): _cause(known, best.replay) for known, best in found.items()}
+    return [causes[id(best)] for best in chosen]
+
+
+def _explain_apart(sample: Sample) -> list[Cause]:
+    """Empty rows go wrong in a way of their own, which must not hide a second fault."""
+    empty = sample.failing & sample.empty[:, 0]
+    if not empty.any() or not (sample.failing & ~empty).any():
+        return []
+    first, second = _explain(sample.part(~empty)), _explain(sample.part(empty | ~sample.failing))
+    second = [cause for cause in second if cause.id == "empty-rows"]
+    if not (first and second):
+        return []
+    both = first[0].accept_with and first[0].accept_with | second[0].accept_with
+    return [cause._replace(accept_with=both if cause in (first[0], second[0]) else {}) for cause in first + second]
+
+
+def _best_match(known: Known, sample: Sample) -> Match | None:
+    if not known.applies(sample):
+        return None
+    matches = [found for found in map(match, known.replays(sample)) if found and _is_decisive(found, sample)]
+    return _best(matches)[0] if matches else None
+
+
+def _is_decisive(found: Match, sample: Sample) -> bool:
+    """A free parameter can shave a slight failure down to a pass without being its cause."""
+    return found.replay.proof != Proof.FITTED or COMPARABLE * found.error < mean_error(sample.shares)
+
+
+def _best(matches: list[Match]) -> list[Match]:
+    """Of those that fit about as well as any, the ones that had the least freedom: closest first, then as given."""
+    matches = [found for found in matches if found.replay.proof != Proof.PATTERN] or matches
+    if not matches:
+        return []
+    # A replay with an allowance of its own has errors on another scale.
+    least = min((found.error for found in matches if found.replay.allowed is None), default=np.inf)
+    close = [
+        found for found in matches if found.error <= COMPARABLE * least + NEGLIGIBLE or found.replay.allowed is not None
+    ]
+    proof = min(found.replay.proof for found in close)
+    simplest = [found for found in close if found.replay.proof == proof]
+    return sorted(
+        simplest, key=lambda found: found.replay.allowed is None and found.error > EQUAL * least + NEGLIGIBLE / 10
+    )
+
+
+def _cause(known: Known, replay: Replay) -> Cause:
+    return Cause(known.id, replay.summary, known.fix, dict(replay.parameters), dict(replay.accept_with))

@@ -1,0 +1,168 @@
+"""Values that lie in the wrong place, or that were never written."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from softmaxkit.dtypes import Array
+from softmaxkit.layouts import LAYOUTS
+from softmaxkit.sources import Shape, Source
+from softmaxkit.verify.causes import sampling
+from softmaxkit.verify.causes.reading import SMALL_ENTRIES, Indices, gather
+from softmaxkit.verify.causes.replay import Proof, Replay, Replays, match
+from softmaxkit.verify.causes.sample import Sample
+
+GLIMPSE_ENTRIES, MOST_ENTRIES = 32, 1 << 12  # of a row of a large tensor, where each may cost a read
+Places = Callable[[Indices], Array]  # the place in C-order storage of each entry
+
+
+class Arrangement(NamedTuple):
+    """The tensor, reshaped to `split` and stored with those axes in `order`."""
+
+    name: str
+    shape: Shape
+    split: Shape
+    order: Shape
+
+    def places(self, indices: Indices) -> Array:
+        parts = np.unravel_index(np.ravel_multi_index(indices, self.shape), self.split)
+        return np.asarray(np.ravel_multi_index([parts[axis] for axis in self.order], self._stored))
+
+    def inverse_places(self, indices: Indices) -> Array:
+        parts = np.unravel_index(np.ravel_multi_index(indices, self.shape), self._stored)
+        return np.asarray(np.ravel_multi_index([parts[axis] for axis in np.argsort(self.order)], self.split))
+
+    @property
+    def _stored(self) -> Shape:
+        return tuple(self.split[axis] for axis in self.order)
+
+
+def permuted_layout(sample: Sample) -> Replays:
+    evidence, sources = sample.origin.evidence, sample.origin.sources
+    inputs = [name for name in ("x", "dy") if name in sources]
+    for arrangement in _arrangements(evidence.problem.shape):
+        name, places = arrangement.name, arrangement.places
+        yield from _moved(sample, sources, ["observed"], places, name, f"wrote the right values in {name}")
+        if _mixes_rows(sample, places):
+            summary = f"took the tensors to be in {name}"
+            yield from _moved(sample, sources, [*inputs, "observed"], places, name, summary)
+        yield from _moved(sample, sources, inputs, places, name, f"took its input to be in {name}")
+        summary = f"was given its input in {name}, and read it as dense"
+        yield from _moved(sample, sources, inputs, arrangement.inverse_places, name, summary)
+    if evidence.blocked:
+        yield from _blocks_as_dense(sample, inputs)
+
+
+def _mixes_rows(sample: Sample, places: Places) -> bool:
+    """If not, moving both input and output only picks other rows, and their passing would prove nothing."""
+    problem = sample.origin.evidence.problem
+    moved = np.unravel_index(places(sample.part(slice(None), slice(MOST_ENTRIES)).indices), problem.shape)
+    across = [index for axis, index in enumerate(moved) if axis not in problem.axes]
+    return any(np.ptp(index[sample.failing], axis=1).any() for index in across)
+
+
+def _arrangements(shape: Shape) -> Iterator[Arrangement]:
+    rank, seen = len(shape), {tuple(axis for axis, length in enumerate(shape) if length > 1)}
+    orders = {
+        "Fortran order": tuple(reversed(range(rank))),
+        "channels-last order (NHWC for NCHW)": (0, *range(2, rank), 1),
+        "channels-first order (NCHW for NHWC)": (0, rank - 1, *range(1, rank - 1)),
+        "an order with the last two axes swapped": (*range(rank - 2), rank - 1, rank - 2),
+        **({"an order with axes 1 and 2 swapped": (0, 2, 1, 3)} if rank == 4 else {}),
+    }
+    for name, order in orders.items() if rank > 1 else ():
+        if (moving := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
+            seen.add(moving)
+            yield Arrangement(name, shape, shape, order)
+    for name, (lanes, block_axis) in LAYOUTS.items():
+        if rank > 2 and shape[1] % lanes == 0:
+            split = (shape[0], shape[1] // lanes, lanes, math.prod(shape[2:]))
+            yield Arrangement(f"the blocked layout {name}", shape, split, (1 - block_axis, block_axis, 3, 2))
+
+
+def _blocks_as_dense(sample: Sample, inputs: list[str]) -> Replays:
+    blocked, problem = sample.origin.evidence.blocked, sample.origin.evidence.problem
+    assert blocked is not None
+    assert blocked.options.layout is not None
+    stored, name = {**blocked.inputs, "observed": blocked.observed}, "dense NCHW order"
+    lanes, (batch, channels, *spatial) = LAYOUTS[blocked.options.layout][0], problem.shape
+    for count in dict.fromkeys([-(-channels // lanes) * lanes, channels]):
+        dense = (batch, count, *spatial)
+        places = Arrangement(name, dense, dense, tuple(range(len(dense)))).places
+        if problem.axes != (0,):  # rows along the batch are the same either way
+            yield from _moved(sample, stored, [*inputs, "observed"], places, name, "read the blocked tensors as dense")
+        yield from _moved(
+            sample, stored, ["observed"], places, name, f"wrote the right values in {name}, not in blocks"
+        )
+    if problem.axes == (1,) and lanes < channels <= MOST_ENTRIES:
+        for what, columns in (("blocks", np.arange(0, channels, lanes)), ("lanes", np.arange(lanes))):
+            indices = tuple(columns[None] if axis == 1 else index[:, :1] for axis, index in enumerate(sample.indices))
+            rows = sampling.read_entries(sample.origin, indices, sample.failing, np.arange(len(columns)), len(columns))
+            summary = f"normalised the stored axis of the {what} alone, as if the tensor were dense"
+            yield Replay(rows, summary, {"layout": name, "axis": what})
+
+
+def _moved(
+    sample: Sample, sources: Mapping[str, Source], names: list[str], places: Places, layout: str, summary: str
+) -> Replays:
+    """The replay in which the named tensors hold their entries at `places`."""
+
+    def replay(rows: Sample) -> Replay:
+        stored = places(rows.indices)
+        read = {name: gather(sources[name], np.unravel_index(stored, sources[name].shape)) for name in names}
+        moved = replace(rows, observed=read.pop("observed", rows.observed)).given(**read)
+        return Replay(moved, summary, {"layout": layout, "tensors": names})
+
+    if sample.origin.evidence.problem.size <= SMALL_ENTRIES:
+        if match(replay(sample.part(slice(1)))):
+            yield replay(sample)
+    elif match(replay(_first_entries(sample.part(slice(1)), GLIMPSE_ENTRIES))):
+        yield replay(_first_entries(sample, MOST_ENTRIES))
+
+
+def _first_entries(sample: Sample, count: int) -> Sample:
+    """From where the first row starts to keep entries."""
+    if len(sample.columns) <= count:
+        return sample
+    start = min(int(sample.kept[0].argmax()), len(sample.columns) - count)
+    return replace(sample.part(slice(None), slice(start, start + count)), open_ended=True)
+
+
+def unwritten_rows(sample: Sample) -> Replays:
+    evidence = sample.origin.evidence
+    problem, first = evidence.problem, evidence.first_failing_row
+    firsts = tuple(index[:, :1] * (axis not in problem.axes) for axis, index in enumerate(sample.indices))
+    numbers, start = (
+        np.ravel_multi_index(firsts, problem.row_shape),
+        int(np.ravel_multi_index(first, problem.row_shape)),
+    )
+    parameters = {"first_row": list(first), "rows": math.prod(problem.row_shape) - start}
+    where = f"is right up to row {list(first)}, and from there on holds" if start else "wrote nothing: it holds"
+    last = sample.seen[numbers.argmax()]
+    fill, later = last[-1], np.broadcast_to(numbers >= start, sample.seen.shape)
+    filled = (sample.seen == fill) | (np.isnan(sample.seen) & np.isnan(fill))
+    # Writing may stop in the middle of the first failing row.
+    unwritten = later & ((numbers > start) | np.logical_and.accumulate(filled[:, ::-1], 1)[:, ::-1])
+    if (fill == 0 or start) and np.count_nonzero(unwritten & (sample.shares > 1)) > 1:
+        rows = sample.part(later[:, 0])
+        expected = np.where(unwritten, fill, sample.right)[later[:, 0]]
+        allowed = np.where(unwritten[later[:, 0]], rows.floor, rows.rounding_of(np.abs(expected) + np.abs(rows.peak)))
+        summary = f"{where} only {'NaN' if np.isnan(fill) else f'{fill:g}'}"
+        if filled[later].all() or (parameters["rows"] != 1 and unwritten[numbers[:, 0] > start].any()):
+            proof = Proof.EXACT if start and (~sample.failing).any() else Proof.PATTERN
+            yield Replay(rows, summary, parameters, expected=expected, allowed=allowed, proof=proof)
+    passes_later = evidence.last_passing_row is None or evidence.last_passing_row > first
+    if not passes_later and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(sample.part(sample.failing)):
+        rows = sample.part(sample.failing)
+        summary = f"{where} values that have nothing to do with the input"
+        yield Replay(rows, summary, parameters, expected=rows.seen, allowed=np.ones(1), proof=Proof.PATTERN)
+
+
+def _is_junk(rows: Sample) -> bool:
+    """Nearly every entry fails, and most by more than any right value's size."""
+    largest = np.abs(np.where(np.isfinite(rows.right), rows.right, 0.0)).max()
+    far = ~(np.abs(rows.seen - rows.right) <= largest)
+    return bool(rows.seen.size >= 8 and (rows.shares > 1).mean() > 0.95 and far.mean() > 0.6)
