@@ -1,12 +1,18 @@
 import csv
 import io
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from softmaxkit import reference
+from softmaxkit.sources import everything
 from softmaxkit.timing import forms
 from softmaxkit.timing.accuracy import Sample
+from softmaxkit.timing.worker import Worker
 from softmaxkit.timing.workloads import GRID, Case, random_cases
+from softmaxkit_cli.reports import bench
+from softmaxkit_cli.reports.terminal import console_for
 from support import backends
 
 PEERS = ["onednn", "torch", "onnxruntime", "jax"]
@@ -35,11 +41,23 @@ def test_names_stay_text_in_every_format(command):
     assert (row["case"], row["backend"]) == ("'=[red]|x.npy", "native") and "backward" in row["work"]
 
 
+def test_the_widest_table_fits_80_columns(command, monkeypatch):
+    record = command("bench", "--shape", "4,4", "--backend", "native", "--rounds", 3, "--json").record
+    results = record["cases"][0]["results"]
+    slow = {"median_seconds": 0.0123, "gigabytes_per_second": 0.00123, "ratio_to_fastest": 123.0, "error_eps": 1.39e6}
+    results.append(results[0] | slow | {"backend": "onnxruntime", "form": "adapted"})
+    monkeypatch.setenv("COLUMNS", "80")
+    bench.draw(record, console_for(stream := io.StringIO()))
+    (row,) = (line.split() for line in stream.getvalue().splitlines() if line.startswith("onnxruntime*"))
+    assert {"12.3", "0.00123", "123.00x", "1.39e+06"} < set(row) and "…" not in stream.getvalue()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ((), "say what to time"),
         (("--suite", "--causal"), "their own options"),
+        (("--suite", "--gpu-suite", "patterns"), "say what to time"),
         (("--only", "nothing"), "no case nothing"),
         (("--shape", "4,0"), "at least 1"),
         (("--shape", "100000,100000"), "limit"),
@@ -64,14 +82,16 @@ def small(case):
 def test_each_direct_form_computes_the_same_thing(engine):
     backends.require(engine)
     direct = 0
-    for case in [*GRID[9:], *random_cases(32, 0)[3::4], *random_cases(32, 1)[3::4]]:
-        workload = small(case)._replace(dtype="f32").workload()
-        problem, arrays = workload.bound()
-        name, prepare = next(forms.forms(engine, workload, 1))
-        if name == "direct" and not (engine == "onednn" and "sinks" in arrays):
-            sample, result = Sample(problem, arrays), np.asarray(prepare()())
-            assert sample.error([result[region] for region in sample.regions]) < 100, case
-            direct += 1
+    with closing(Worker(engine, 1)) as worker:
+        for case in [*GRID[9:], *random_cases(32, 0)[3::4], *random_cases(32, 1)[3::4]]:
+            workload = small(case)._replace(dtype="f32").workload()
+            problem, arrays = workload.bound()
+            worker.ask("take", workload)
+            form, _, (result,) = worker.ask("next_form", [everything(problem.shape)])
+            exact = reference.evaluate(problem, arrays, (0,) * len(problem.shape), reference.over_whole_rows(problem))
+            # With an absolute part, since peers round away the logarithm of a row's winner.
+            np.testing.assert_allclose(result, exact, rtol=1e-4, atol=5e-5, err_msg=case.name)
+            direct += form == "direct"
     assert direct >= 29
 
 

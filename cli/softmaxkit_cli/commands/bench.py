@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 import typer
 
 from softmaxkit import backends
-from softmaxkit.timing.workloads import GRID, Case, random_cases
+from softmaxkit.timing.workloads import GPU_SUITES, GRID, Case, random_cases
 from softmaxkit_cli.commands import flags
 from softmaxkit_cli.commands.flags import FloatName, ProblemFlags, option, with_problem_flags
 from softmaxkit_cli.errors import CommandError
@@ -14,6 +14,7 @@ EXAMPLES = (
     "softmaxkit bench logits.npy --op log-softmax",
     "softmaxkit bench --shape 8,12,512,512 --dtype bf16 --causal --backend native,torch",
     "softmaxkit bench --suite --threads 1 --format markdown",
+    "softmaxkit bench --gpu-suite bandwidth",
 )
 
 
@@ -28,12 +29,15 @@ def command(
         bool, option("--backward", "Time the backward pass of these logits, with a random gradient.")
     ] = False,
     suite: Annotated[bool, option("--suite", "Time the standard grid of cases.")] = False,
+    gpu_suite: Annotated[
+        Literal["bandwidth", "patterns"] | None, option("--gpu-suite", "Time cuda on cases sized for a GPU.")
+    ] = None,
     only: Annotated[str | None, option("--only", "Time just these cases of the grid.", "NAME,NAME")] = None,
     random: Annotated[int, option("--random", "Time this many cases drawn at random.", "N", min=0, max=10_000)] = 0,
     seed: Annotated[int, option("--seed", "Of random cases and values.", "N", min=0)] = 0,
     backend: Annotated[
-        str, option("--backend", "Engines to time. all: every installed one but reference.", "NAME,NAME")
-    ] = "all",
+        str | None, option("--backend", "Engines to time. Default: all that can run, but reference.", "NAME,NAME")
+    ] = None,
     rounds: Annotated[int, option("--rounds", "Interleaved rounds.", "N", min=3)] = 9,
     style: Annotated[
         Literal["table", "csv", "markdown", "json"], option("--format", "How to print the result.")
@@ -42,13 +46,15 @@ def command(
     as_json: flags.AsJson = False,
 ) -> BenchJob:
     """Time engines side by side, each with its error against the reference."""
-    if sum([x is not None, shape is not None, suite or only is not None, random > 0]) != 1:
-        raise CommandError("say what to time: one of a tensor, --shape, --suite or --random")
+    if sum([x is not None, shape is not None, suite or only is not None, gpu_suite is not None, random > 0]) != 1:
+        raise CommandError("say what to time: one of a tensor, --shape, --suite, --gpu-suite or --random")
     if dtype and shape is None:
         raise CommandError("--dtype goes with --shape; to read a file as another type, add @ and the type to its name")
     cases = random_cases(random, seed) if random else _grid(only) if suite or only else []
+    if gpu_suite:
+        cases, backend = list(GPU_SUITES[gpu_suite]), backend or "cuda"
     if cases and (backward or problem != ProblemFlags()):
-        raise CommandError("the cases of --suite and --random have their own options; to choose some, use --shape")
+        raise CommandError("the cases of a suite and of --random have their own options; to choose some, use --shape")
     lengths = None if shape is None else flags.integers("--shape", shape.replace("x", ","))
     if lengths and min(lengths) < 1:
         raise CommandError(f"--shape takes lengths of at least 1, not {shape}")
@@ -59,7 +65,7 @@ def command(
     return BenchJob(
         subject=None if cases else subject,
         cases=tuple(cases),
-        engines=None if backend == "all" else _engines(backend),
+        engines=None if backend is None or backend == "all" else _engines(backend),
         threads=threads,
         rounds=rounds,
         seed=seed,

@@ -3,16 +3,19 @@
 import math
 import statistics
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from softmaxkit import dtypes, system
+from softmaxkit import backends, dtypes, system
 from softmaxkit.errors import BackendError
 from softmaxkit.sources import InMemory, Shape, Source, everything
-from softmaxkit.streaming import Progress
+from softmaxkit.streaming import Progress, part_of
+from softmaxkit.timing.engines import CPU_PEERS, CUDA, GPU_PEERS, has_gpu_driver
 from softmaxkit.timing.race import Race
+from softmaxkit.timing.scoring import Outcome
 from softmaxkit.timing.workloads import Case, Workload, normal
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.files import Files
@@ -20,7 +23,9 @@ from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs.base import Job, Record
 from softmaxkit_cli.jobs.request import Opened, Request, describe
 
-PEERS = ("onednn", "torch", "onnxruntime", "jax")
+if TYPE_CHECKING:
+    from softmaxkit.timing.gpu_race import GpuRace
+
 MOST_ENTRIES = 1 << 28  # every engine holds a copy
 
 
@@ -77,48 +82,94 @@ class BenchJob(Job):
         if self.subject:
             workload = self.subject.workload(files, self.seed)
             work = [(self.subject.name, lambda: workload)]
-        with Race(self.engines or ("native", *PEERS), threads) as race:
-            race.call_roll()
-            for reason in race.missing.values():
-                if self.engines:
-                    raise BackendError(reason)
-                files.note(reason)
-            cases = []
+        gpu, cases = self._gpu_race(files), []
+        with ExitStack() as stack:
+            cpu = self._cpu_race(stack, files, threads)
+            races = [race for race in (cpu, gpu) if race]
             for done, (name, make) in enumerate(work):
-
-                def report(share: float, done: int = done) -> None:
-                    progress((done + share) / len(work))
-
-                cases.append(self._time(race, name, make(), report))
-        machine = {"processor": system.processor_name(), "threads": threads, "versions": race.versions}
-        return machine | {"format": self.style, "cases": cases, "summary": _summarise(cases)}
-
-    def _time(self, race: Race, name: str, workload: Workload, progress: Progress) -> Record:
-        outcome = race.run(workload, self.rounds, progress)
-        if self.engines and self.subject and outcome.refusals:
-            raise BackendError(next(iter(outcome.refusals.values())))
-        inputs: dict[str, Source] = {operand: InMemory(array) for operand, array in workload.inputs.items()}
-        names = {operand: TensorName(Path(name if operand == "x" else operand)) for operand in inputs}
-        seconds = {timing.backend: timing.median_seconds for timing in outcome.timings}
-        peer = min((engine for engine in seconds if engine in PEERS), key=seconds.__getitem__, default=None)
-        return describe(Opened(workload.bound()[0], inputs, inputs, names)) | {
-            "name": name,
-            "copy_gigabytes_per_second": outcome.copy_gigabytes_per_second,
-            "results": [timing._asdict() for timing in outcome.timings],
-            "refusals": outcome.refusals,
-            "fastest_peer": peer,
-            "speedup": seconds[peer] / seconds["native"] if peer and "native" in seconds else None,
+                made, report = make(), part_of(progress, done, len(work))
+                for number, race in enumerate(races):
+                    outcome = race.run(made, self.rounds, part_of(report, number, len(races)))
+                    if self.engines and self.subject and outcome.refusals and race is cpu:
+                        raise BackendError(next(iter(outcome.refusals.values())))
+                    cases.append(_describe_case(name, made, outcome))
+        return {
+            "processor": system.processor_name(),
+            "threads": threads,
+            "versions": (cpu.versions if cpu else {}) | ({CUDA: gpu.version} if gpu else {}),
+            "format": self.style,
+            "cases": cases,
+            "summary": _summarise([(case["name"], case["speedup"]) for case in cases if case["device"] == "cpu"]),
+            "gpu_summary": _summarise_gpu([case for case in cases if case["device"] == "gpu"]),
         }
 
+    def _cpu_race(self, stack: ExitStack, files: Files, threads: int) -> Race | None:
+        engines = [engine for engine in self.engines or ("native", *CPU_PEERS) if engine != CUDA]
+        if not engines:
+            return None
+        race = stack.enter_context(Race(engines, threads))
+        race.call_roll()
+        for reason in race.missing.values():
+            self._go_without(files, reason)
+        return race
 
-def _summarise(cases: list[Record]) -> Record | None:
-    """Of native against each case's fastest peer."""
-    speedups = {case["name"]: case["speedup"] for case in cases if case["speedup"]}
-    if not speedups:
-        return None
-    worst = min(speedups, key=speedups.__getitem__)
-    return {
-        "geometric_mean": statistics.geometric_mean(speedups.values()),
-        "least": speedups[worst],
-        "least_case": worst,
+    def _gpu_race(self, files: Files) -> "GpuRace | None":
+        if not (CUDA in self.engines if self.engines else has_gpu_driver()):
+            return None
+        try:
+            backends.load(CUDA)
+            from softmaxkit.timing.gpu_race import GpuRace
+
+            return GpuRace()
+        except BackendError as error:
+            self._go_without(files, str(error))
+            return None
+
+    def _go_without(self, files: Files, reason: str) -> None:
+        """An engine that was asked for by name is never left out."""
+        if self.engines:
+            raise BackendError(reason)
+        files.note(reason)
+
+
+def _describe_case(name: str, workload: Workload, outcome: Outcome) -> Record:
+    inputs: dict[str, Source] = {operand: InMemory(array) for operand, array in workload.inputs.items()}
+    names = {operand: TensorName(Path(name if operand == "x" else operand)) for operand in inputs}
+    device, ours, peers = ("gpu", CUDA, GPU_PEERS) if outcome.transfer else ("cpu", "native", CPU_PEERS)
+    results = [timing._asdict() for timing in outcome.timings]
+    peer = next((timing.backend for timing in outcome.timings if timing.backend in peers), None)
+    return describe(Opened(workload.bound()[0], inputs, inputs, names)) | {
+        "name": name,
+        "device": device,
+        "copy_gigabytes_per_second": outcome.copy_gigabytes_per_second,
+        "transfer_seconds": outcome.transfer._asdict() if outcome.transfer else None,
+        "results": results,
+        "refusals": outcome.refusals,
+        "fastest_peer": peer,
+        "speedup": _speedup(results, ours, peer),
     }
+
+
+def _speedup(results: list[Record], ours: str, peer: str | None) -> float | None:
+    seconds: dict[str | None, float] = {result["backend"]: result["median_seconds"] for result in results}
+    return seconds[peer] / seconds[ours] if peer in seconds and ours in seconds else None
+
+
+def _summarise_gpu(cases: list[Record]) -> Record | None:
+    """Of cuda's speed over each peer's, and over the copy's."""
+    if not cases:
+        return None
+    ratios = {peer: [(case["name"], _speedup(case["results"], CUDA, peer)) for case in cases] for peer in GPU_PEERS}
+    ratios["copy"] = [
+        (case["name"], one["share_of_copy"]) for case in cases for one in case["results"] if one["backend"] == CUDA
+    ]
+    return {name: _summarise(pairs) for name, pairs in ratios.items()}
+
+
+def _summarise(ratios: list[tuple[str, float | None]]) -> Record | None:
+    """Of a ratio by case, over the cases that have one."""
+    known = {name: ratio for name, ratio in ratios if ratio}
+    if not known:
+        return None
+    worst = min(known, key=known.__getitem__)
+    return {"geometric_mean": statistics.geometric_mean(known.values()), "least": known[worst], "least_case": worst}

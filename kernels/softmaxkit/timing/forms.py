@@ -44,7 +44,7 @@ def forms(engine: str, workload: Workload, threads: int) -> Iterator[Form]:
     backend = backends.load(engine)
     if hasattr(backend, "engine"):
         try:
-            recipe, arrays = _as_recipe(workload, tuple(getattr(backend, "LAYOUTS", ())))
+            recipe, arrays = as_recipe(workload, tuple(getattr(backend, "LAYOUTS", ())))
         except BackendError:
             pass
         else:
@@ -77,7 +77,7 @@ def _api_call(engine: str, workload: Workload, threads: int) -> Run:
     )
 
 
-def _as_recipe(workload: Workload, layouts: tuple[str, ...]) -> tuple[Recipe, dict[str, Array]]:
+def as_recipe(workload: Workload, layouts: tuple[str, ...]) -> tuple[Recipe, dict[str, Array]]:
     """Masks and bias become one addend beforehand, which is not timed."""
     (problem, arrays), options = workload.bound(), workload.options
     dtype, axes, origin = problem.out_dtype, problem.axes, (0,) * len(problem.shape)

@@ -101,6 +101,27 @@ GRID = (
     Case("back-log-ten", (60000, 10), _LOG, backward=True),
 )
 
+# Each case moves at least 256 MB, so that a GPU's cache and launch time count for little.
+GPU_SUITES = {
+    "bandwidth": tuple(
+        Case(f"rows-{length}-{dtype}", ((1 << 26) // length, length), dtype=dtype)
+        for dtype in ("f32", "bf16")
+        for length in (1024, 4096, 16384, 32768)
+    ),
+    "patterns": (
+        Case("masked", (4, 16, 1024, 1024), _SCALED, extras=("padding",)),
+        Case("masked-bf16", (4, 16, 1024, 1024), _SCALED, "bf16", extras=("padding",)),
+        Case("causal", (4, 16, 1024, 1024), _CAUSAL),
+        Case("causal-bf16", (1, 16, 2048, 2048), _CAUSAL, "bf16"),
+        Case("short-8", (1 << 22, 8)),
+        Case("short-10", (1 << 22, 10)),
+        Case("long-vocabulary", (512, 128256)),
+        Case("long-few", (8, 1 << 22)),
+        Case("inner-channels", (32, 21, 256, 256), _CHANNELS),
+        Case("inner-first-axis", (8192, 4096), Options(axis=0)),
+    ),
+}
+
 # What attention cases may have besides a scale: options, and generated tensors.
 _ATTENTION_FEATURES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "mask": ({}, ("padding",)),
