@@ -1,0 +1,50 @@
+"""Every kind of kernel compiles for sm_90 and is launched as its machine code expects. Needs no GPU."""
+
+import json
+import subprocess
+import sys
+from typing import get_args
+
+import pytest
+
+from softmaxkit.cuda.variant import Job
+from support import gpu, hopper
+
+# Their strides, or operands of different widths, rule out the widest vector.
+NARROW = ("odd/", "fused/", "realigned")
+
+
+@pytest.fixture(scope="module")
+def launches():
+    """From a process of its own, since Triton chooses once between interpreting and compiling."""
+    printed = subprocess.check_output([sys.executable, "-P", hopper.__file__], env=gpu.COMPILING, text=True)
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def test_every_pattern_and_job_compiles(launches):
+    assert {one["case"] for one in launches} == dict(hopper.cases()).keys()
+    assert {one["job"] for one in launches} == set(get_args(Job))
+    looping = {(pattern, job) for pattern in ("rows", "columns") for job in ("resident", "online", "reduce", "apply")}
+    assert {(one["pattern"], one["job"]) for one in launches} > looping | {("short", "resident")}
+
+
+def test_arguments_match_the_machine_codes_parameters(launches):
+    for one in launches:
+        assert one["parameters"] == [*one["passed"], 8, 8], one  # Triton adds two scratch pointers
+        assert one["stream"] == hopper.STREAM
+        assert one["grid"][0] < 1 << 31 and one["grid"][1] < 1 << 16
+
+
+def test_aligned_tensors_move_in_128_bit_vectors(launches):
+    for one in launches:
+        if not one["case"].startswith(NARROW) and one["job"] != "merge":
+            assert 128 in one["loads"] and (one["job"] == "reduce" or one["stores"] == [128]), one
+
+
+def test_an_unaligned_tensor_gets_a_kernel_of_its_own(launches):
+    assert [one["loads"] for one in launches if one["case"] == "realigned"] == [[128], [32], [128]]
+
+
+def test_registers_hold_the_patch(launches):
+    for one in launches:
+        assert one["spilled"] <= (16 if one["case"].startswith("log-32768") else 0), one
