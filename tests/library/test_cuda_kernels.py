@@ -22,7 +22,7 @@ WALKS = {
     "rows": ((2, 3, 37), (2,), "rows", {"resident"}),
     "online": ((2, 601), (1,), "rows", {"online"}),
     "split": ((2, 601), (1,), "rows", SPLIT),
-    "split axes apart": ((9, 2, 45), (0, 2), "rows", SPLIT),
+    "split axes apart": ((12, 2, 45), (0, 2), "rows", SPLIT),
     "columns": ((2, 7, 45), (1,), "columns", {"resident"}),
     "online columns": ((139, 19), (0,), "columns", {"online"}),
     "split columns": ((139, 19), (0,), "columns", SPLIT),
