@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 if "SOFTMAXKIT_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="softmaxkit-tests-")
     os.environ["SOFTMAXKIT_CACHE"] = _cache.name
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path(os.environ["SOFTMAXKIT_CACHE"], "triton")))
 
 # Without a GPU the cuda backend's kernels run in Triton's interpreter. Asking PyTorch would take seconds.
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):

@@ -118,7 +118,9 @@ def load_library(path: str) -> ctypes.CDLL:
         host.dlinfo(ctypes.c_void_p(handle), 1, ctypes.byref(namespace))  # RTLD_DI_LMID
         return ctypes.CDLL(name, handle=handle)
 
-    _share_thread_keys(host, open_apart("libc.so.6"))
+    guest = open_apart("libc.so.6")
+    guest.setenv(b"SOFTMAXKIT_APART", b"1", 1)  # makes it copy the environment's table, which ours may free
+    _share_thread_keys(host, guest)
     return open_apart(path)
 
 
