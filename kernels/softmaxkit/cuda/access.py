@@ -72,8 +72,9 @@ def unravel(flat: Block, span: Block, rows: tl.constexpr, steps: tl.constexpr, v
 
 @inline
 def patch_at(unit: Unit, number: Block, variant: tl.constexpr) -> Block:
-    flat = positions(number, variant.steps, variant.step_vector, variant)[None, :]
-    index, inside = unravel(flat, unit.steps, 1, variant.step_vector, variant)
+    vector: tl.constexpr = variant.step_vector
+    flat = positions(number, variant.steps, vector, variant)[None, :]
+    index, inside = unravel(flat, unit.steps, 1, vector, variant)
     present = unit.present & inside
     kept, wanted = present, present
     for ramp in tl.static_range(RAMP_COUNT):
@@ -81,8 +82,8 @@ def patch_at(unit: Unit, number: Block, variant: tl.constexpr) -> Block:
             kept &= _below(unit, index, ramp, variant)
             if variant.skips:
                 # A load is a vector only if its condition is provably the same for the whole vector.
-                first = tl.max_constancy(index[0] & -variant.step_vector, (1, variant.step_vector))
-                last = first + (variant.step_vector - 1)
+                first = tl.max_constancy(index[0] & -vector, (1, vector))
+                last = first + (vector - 1)
                 wanted &= _below(unit, (first,), ramp, variant) | _below(unit, (last,), ramp, variant)
     if variant.masked:
         kept &= tl.load(_addresses(unit, index, MASK), wanted, other=0)

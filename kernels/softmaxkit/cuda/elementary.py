@@ -10,6 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from softmaxkit.cuda.conversions import INTERPRETED
 from softmaxkit.cuda.device import Block, inline
 from softmaxkit.native import elementary as shared
 
@@ -53,6 +54,13 @@ def like(value: Block, number: tl.constexpr) -> Block:
 
 
 @inline
+def fma(first: Block, second: Block, addend: Block) -> Block:
+    if INTERPRETED and addend.dtype.is_fp32():  # before Triton 3.9, the interpreter's rounds twice
+        return (first.to(tl.float64) * second.to(tl.float64) + addend.to(tl.float64)).to(tl.float32)
+    return tl.fma(first, second, addend)
+
+
+@inline
 def at_least(value: Block, floor: Block) -> Block:
     return tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
 
@@ -80,10 +88,10 @@ def shifted_exp(z: Block, top: Block, precise: tl.constexpr) -> Block:
     if precise:
         base = tl.where(tl.abs(top) < LARGEST_DIRECT_PEAK, 0.0, tl.floor(top * (1 / BASE_STEP)) * BASE_STEP)
         rounder = like(top, fact(z.dtype, "rounder"))
-        whole = tl.fma(top - base, like(top, LOG2_E), rounder) - rounder
+        whole = fma(top - base, like(top, LOG2_E), rounder) - rounder
         power, remainder = _split(z - base, -whole + (fact(z.dtype, "exponent_bias") + HEADROOM))
         return _polynomial(remainder, "exp") * power
-    return tl.exp2(tl.fma(z - top, like(z, LOG2_E), like(z, HEADROOM)))
+    return tl.exp2(fma(z - top, like(z, LOG2_E), like(z, HEADROOM)))
 
 
 @inline
@@ -118,15 +126,15 @@ def _quotient(dividend: Block, divisor: Block) -> Block:
     """For a divisor from 1 to 4. One step of refinement does what `divide` does with a branch for each entry."""
     inverse = 1.0 / divisor
     estimate = dividend * inverse
-    return tl.fma(tl.fma(-divisor, estimate, dividend), inverse, estimate)
+    return fma(fma(-divisor, estimate, dividend), inverse, estimate)
 
 
 @inline
 def _decay(u: Block) -> Block:
     """exp(-2|u|), and that less 1, each to full relative precision."""
     power, remainder = _split(tl.abs(u) * -2.0, like(u, fact(u.dtype, "exponent_bias")))
-    less_one = tl.fma(remainder * remainder, _polynomial(remainder, "exp_tail"), remainder)
-    return tl.fma(power, less_one, power), tl.fma(power, less_one, power - 1.0)
+    less_one = fma(remainder * remainder, _polynomial(remainder, "exp_tail"), remainder)
+    return fma(power, less_one, power), fma(power, less_one, power - 1.0)
 
 
 @inline
@@ -134,15 +142,15 @@ def _split(z: Block, exponent: Block) -> Block:
     """A power of two and r, whose power * exp(r) is exp(z) * 2 ** (exponent - bias), or 0 where that underflows."""
     z = at_least(z, exponent * like(exponent, -LN_2))
     rounder = tl.broadcast_to(exponent + fact(z.dtype, "rounder"), z.shape)
-    rounded = tl.fma(z, like(z, LOG2_E), rounder)
+    rounded = fma(z, like(z, LOG2_E), rounder)
     whole = rounded - rounder
     if z.dtype.is_fp64():
         bits = rounded.to(tl.int64, bitcast=True)
-        remainder = tl.fma(whole, like(z, -fact(z.dtype, "ln_2_high")), z)
-        remainder = tl.fma(whole, like(z, -fact(z.dtype, "ln_2_low")), remainder)
+        remainder = fma(whole, like(z, -fact(z.dtype, "ln_2_high")), z)
+        remainder = fma(whole, like(z, -fact(z.dtype, "ln_2_low")), remainder)
     else:
         bits = rounded.to(tl.int32, bitcast=True)
-        remainder = tl.fma(whole, like(z, -LN_2), z)  # f32's ln(2) is off by only 0.016 eps
+        remainder = fma(whole, like(z, -LN_2), z)  # f32's ln(2) is off by only 0.016 eps
     return (bits << fact(z.dtype, "mantissa_bits")).to(z.dtype, bitcast=True), remainder
 
 
@@ -150,5 +158,5 @@ def _split(z: Block, exponent: Block) -> Block:
 def _polynomial(point: Block, name: tl.constexpr) -> Block:
     value = like(point, fact(point.dtype, name)[0])
     for position in tl.static_range(1, len(fact(point.dtype, name))):
-        value = tl.fma(value, point, like(point, fact(point.dtype, name)[position]))
+        value = fma(value, point, like(point, fact(point.dtype, name)[position]))
     return value

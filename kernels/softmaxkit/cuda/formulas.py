@@ -192,8 +192,8 @@ def _softmax(term: Block, mass: Block, variant: tl.constexpr) -> Block:
     inverse = 1.0 / mass
     if is_precise(variant):
         # As good as a division: a lone entry gives exactly 1, and none gives more.
-        residue = tl.fma(-mass, inverse, elementary.like(mass, 1.0)) * inverse
-        return tl.fma(term, tl.broadcast_to(inverse, term.shape), term * residue)
+        residue = elementary.fma(-mass, inverse, elementary.like(mass, 1.0)) * inverse
+        return elementary.fma(term, tl.broadcast_to(inverse, term.shape), term * residue)
     return term * inverse
 
 
