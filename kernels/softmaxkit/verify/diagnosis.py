@@ -12,6 +12,7 @@ from softmaxkit.verify.causes.sampling import sample_of
 from softmaxkit.verify.evidence import Evidence
 
 EQUAL, COMPARABLE = 1.1, 2.0  # ratios between the errors of two matches
+NEARLY = 4.0  # a share of the allowance that is too small to diagnose while the sums are unknown
 NEGLIGIBLE = 0.02  # an error that is this small a share of the allowance tells no two matches apart
 
 
@@ -27,15 +28,17 @@ def diagnose(evidence: Evidence) -> list[Cause]:
     """The causes that fit, best first."""
     with np.errstate(all="ignore"):
         sample = sample_of(evidence)
+        if np.isnan(sample.seen[sample.failing & sample.empty[:, 0]]).any():
+            return _explain_apart(sample) or _explain(sample)
         return _explain(sample) or _explain_apart(sample)
 
 
 def _explain(sample: Sample) -> list[Cause]:
-    if sample.is_excerpt and not match(Replay(replace(sample, open_ended=True), "")):
+    if sample.is_excerpt and not match(Replay(replace(sample, open_ended=True), "", limit=NEARLY)):
         # More than the sums is wrong, and a fault that changes the entries also changes the unread rest.
         sample = replace(sample, open_ended=True)
-    if match(Replay(sample, "")):
-        return []  # the failures lie outside the excerpt, and every harmless guess would match
+    if match(Replay(sample, "", limit=NEARLY if sample.open_ended else 1.0)):
+        return []  # the failure is in the sums or outside the excerpt, and every harmless guess would match
     found = {known: best for known in KNOWN if (best := _best_match(known, sample))}
     chosen = _best(list(found.values()))
     causes = {id(best): _cause(known, best.replay) for known, best in found.items()}
@@ -63,7 +66,9 @@ def _best_match(known: Known, sample: Sample) -> Match | None:
 
 
 def _is_decisive(found: Match, sample: Sample) -> bool:
-    """A free parameter can shave a slight failure down to a pass without being its cause."""
+    """A free parameter or a raised limit can turn a slight failure into a match without being its cause."""
+    if found.worst > max(1.0, float(sample.shares.max()) / COMPARABLE):
+        return False
     return found.replay.proof != Proof.FITTED or COMPARABLE * found.error < mean_error(sample.shares)
 
 

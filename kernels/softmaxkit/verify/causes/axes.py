@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from softmaxkit.sources import Shape
-from softmaxkit.verify.causes import sampling
+from softmaxkit.verify.causes import fitting, sampling
 from softmaxkit.verify.causes.replay import Proof, Replay, Replays, match
 from softmaxkit.verify.causes.sample import Sample
 
@@ -49,7 +49,7 @@ def _along(sample: Sample, axes: Shape, summary: str, parameters: dict[str, Any]
         accept = {}  # a value for each row fits no other axes, and no flag takes back another
     if not rows.open_ended:
         yield Replay(rows, summary, parameters, accept)
-    elif not rows.takes_logits or (not rows.backward and _holds_a_fair_mass(rows)):
+    elif _spans_rows(rows) and (not rows.takes_logits or (not rows.backward and _is_one_sum(rows, sample))):
         yield Replay(rows, summary, parameters, accept, proof=Proof.PATTERN)
 
 
@@ -59,11 +59,22 @@ def _crossing_rows(sample: Sample, axes: Shape) -> Sample:
     count = min(sampling.MOST_ROWS, max(1, sampling.USUAL_ENTRIES // 2 // length))
     rows = np.linspace(0, len(sample.failing) - 1, count).astype(int)
     spread = np.linspace(0, len(sample.columns) - 1, count).astype(int)
-    entries = np.where(np.arange(count) % 2, spread, sample.shares.argmax(1)[rows])
+    errors = np.where((sample.shares > 1) & (sample.seen != sample.right), np.abs(sample.seen - sample.right), -1.0)
+    entries = np.where(np.arange(count) % 2, spread, errors.argmax(1)[rows])
     through = np.stack([index[rows, entries] for index in sample.indices], 1)
     return sampling.read_rows(sample.origin, axes, through, sample.failing[rows], BUDGET)
 
 
-def _holds_a_fair_mass(rows: Sample) -> bool:
+def _spans_rows(rows: Sample) -> bool:
+    """Whether an excerpt has telling entries in several of the rows that were asked for."""
+    telling, axes = fitting.weights(rows)[0] > 0, rows.origin.evidence.problem.axes
+    return any(len(np.unique(index[0, telling])) > 1 for axis, index in enumerate(rows.indices) if axis not in axes)
+
+
+def _is_one_sum(rows: Sample, sample: Sample) -> bool:
+    """An excerpt shows only proportions, so its mass must also suit a row that sums to 1."""
+    shift = fitting.row_factors(fitting.departure(sample, sample.right), 1.0, fitting.weights(sample))
+    if fitting.only_sums_differ(sample) and shift[sample.failing].min() > math.log(0.6):
+        return False  # rows that share one sum can't each hold most of it
     mass = np.exp(rows.log_seen).sum(1)
     return bool(((mass > LEAST_MASS * len(rows.columns) / rows.length) & (mass < 1.1)).all())

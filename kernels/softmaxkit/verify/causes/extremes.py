@@ -25,7 +25,9 @@ def max_seeded_zero(sample: Sample) -> Replays:
 def _shifted_by(sample: Sample, shift: Array, summary: str) -> Replays:
     for dtype, flushes in itertools.product((F32, F16, F64), (False, True)):
         limits, name = dtypes.limits(dtype), dtypes.name_of(dtype)
-        overflows = (sample.log_total - shift)[sample.failing].max() > np.log(float(limits.max))
+        # A sum that overflows even after the right shift is the accumulator's fault.
+        highest = np.log(float(limits.max))
+        overflows = ((sample.log_total - shift > highest) & (sample.log_total - sample.peak < highest)).any()
         if not overflows and (sample.peak - shift)[sample.failing].min() > (-1 if dtype == F16 else -10):
             continue
         shifted = (sample.z - shift).astype(np.promote_types(sample.origin.judge.compute_dtype, F32)).astype(F64)
@@ -54,12 +56,10 @@ def log_of_softmax(sample: Sample) -> Replays:
     for dtype, flushes in itertools.product((F32, F16, BF16, F64), (False, True)):
         limits, name = dtypes.limits(dtype), dtypes.name_of(dtype)
         tiny, step = y < float(limits.smallest_normal), float(limits.smallest_subnormal)
-        if not (tiny & failed).any():
+        if not (tiny & failed).any() or (flushes and dtype == F16):  # hardware keeps f16's subnormals
             continue
         rounded = np.where(tiny & flushes, 0.0, y.astype(dtype).astype(F64))
-        near_tie = np.abs(np.exp(sample.seen) - y) <= 0.5 * step + y * 1e-4 + np.where(
-            tiny, 0, y * float(limits.eps) / 2
-        )
+        near_tie = np.abs(np.exp(sample.seen) - y) <= step + y * 1e-4 + np.where(tiny, 0, y * float(limits.eps) / 2)
         on_grid = np.abs(np.log(np.exp(sample.seen).astype(dtype).astype(F64)) - sample.seen) <= sample.rounding_of(
             sample.seen
         )

@@ -49,7 +49,9 @@ def wrong_scale(sample: Sample) -> Replays:
     scale, temperature = sample.options.scale or 1.0, sample.options.temperature
     what = "logits" if sample.takes_logits else "gradient"
     for factor, name, proof in _factors(sample, lambda factor: sample.changed(scale=scale * factor).right, scale):
-        used = float(f"{scale * factor:.15g}")
+        used = next(
+            short for short in fitting.roundings(scale * factor) if math.isclose(short, scale * factor, rel_tol=3e-16)
+        )
         summary = f"scaled the {what} by {used:.6g}, not {sample.options.scale:.6g}: {name}"
         parameters = {"scale": used, "factor": factor}
         yield Replay(sample.changed(scale=used), summary, parameters, {"scale": used}, proof=proof)

@@ -71,7 +71,9 @@ def causal_alignment(sample: Sample) -> Replays:
     queries, keys = sample.origin.evidence.problem.shape[-2:]
     right, ahead = _diagonal(sample), _ahead(sample)
     alignments = {keys - queries: "bottom-right", 0: "top-left"}
-    last_used = int(ahead.max(where=_used(sample), initial=right - queries))
+    last_used = int(ahead[_used(sample)].max()) if _used(sample).any() else right
+    if last_used == ahead.max():
+        last_used = right  # nothing is dropped at all
     for diagonal in dict.fromkeys([*alignments, right - 1, right + 1, last_used]):
         if diagonal == right:
             continue
@@ -100,8 +102,9 @@ def empty_rows(sample: Sample) -> Replays:
     for name, fill in fills.items():
         value = np.log(fill) if sample.options.logarithm else fill
         summary = f"gave {'NaN' if name == 'nan' else name} on rows where nothing is kept"
-        accept = {"empty_rows": "ignore" if sample.backward or sample.empty[~sample.failing].any() else name}
-        yield _on_empty_rows(sample, np.asarray(value), summary, name)._replace(accept_with=accept)
+        replay = _on_empty_rows(sample, np.asarray(value), summary, name)
+        is_policy = not sample.backward and not sample.empty[~sample.failing].any()
+        yield replay._replace(accept_with={"empty_rows": name}) if is_policy else replay
     yield _on_empty_rows(sample, np.where(sample.kept, np.nan, sample.nothing), "gave NaN on rows of -inf", "nan")
     if sample.backward:
         yield _on_empty_rows(sample, sample.wide("dy") * sample.slope, "passed dy through empty rows", "dy")
@@ -128,10 +131,9 @@ def _unmasked_rows(sample: Sample) -> Replays:
 def _on_empty_rows(sample: Sample, values: Array, summary: str, result: str) -> Replay:
     """The fault touches no other row, and passing rows are right already."""
     failing = sample.part(sample.failing)
+    accept = {} if sample.empty.all() else {"empty_rows": "ignore"}  # comparing nothing is not a pass
     expected = np.broadcast_to(values, sample.observed.shape)[sample.failing] + failing.wide("add_to")
-    return Replay(
-        failing, summary, {"result": result}, {"empty_rows": "ignore"}, expected, failing.rounding_of(expected)
-    )
+    return Replay(failing, summary, {"result": result}, accept, expected, failing.rounding_of(expected))
 
 
 def _subsets(sample: Sample) -> list[list[str]]:

@@ -99,9 +99,9 @@ def quantised(sample: Sample) -> Replays:
     for levels in LEVELS:
         steps, right = np.round(sample.seen * levels), sample.right * levels
         wrapped = (steps == 0) & (right > levels - 1)
-        steps = np.where(wrapped, 0.0, np.clip(steps, np.ceil(right - 1.01), np.floor(right + 1.01)))
+        steps = np.where(wrapped, 0.0, np.clip(steps, np.maximum(np.ceil(right - 1.01), 0.0), np.floor(right + 1.01)))
         # In a 16-bit result, neighbouring steps of the finer grids share one value.
         allowed = steps / levels * sample.eps_out + sample.floor
         summary = f"gave results in steps of 1/{levels}" + (", and 1 wraps around to 0" if wrapped.any() else "")
-        accept = {} if wrapped.any() else {"atol": float(f"{1.02 / levels + sample.eps_out:.3g}")}
+        accept = {} if wrapped.any() else {"atol": float(f"{1.03 / levels:.3g}")}
         yield Replay(sample, summary, {"levels": levels, "wraps": bool(wrapped.any())}, accept, steps / levels, allowed)

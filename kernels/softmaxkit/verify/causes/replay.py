@@ -40,6 +40,7 @@ Suspect = Callable[[Sample], Replays]
 class Match(NamedTuple):
     replay: Replay
     error: float  # root mean square of the shares
+    worst: float
 
 
 def match(replay: Replay) -> Match | None:
@@ -65,12 +66,12 @@ def mean_error(shares: Array) -> float:
 
 
 def _matched(replay: Replay, shares: Array) -> Match | None:
-    return Match(replay, mean_error(shares)) if shares.max() <= replay.limit else None
+    return Match(replay, mean_error(shares), float(shares.max())) if shares.max() <= replay.limit else None
 
 
 def _shares_within(seen: Array, expected: Array, allowed: Array) -> Array:
     same = (seen == expected) | (np.isnan(seen) & np.isnan(expected)) | (np.isneginf(expected) & (seen <= HIGHEST_FILL))
-    return np.where(same, 0.0, np.fmin(np.abs(seen - expected) / allowed, np.inf))
+    return np.where(same, 0.0, np.fmin(np.abs((seen - expected) / allowed), np.inf))
 
 
 def _plainly_differs(sample: Sample, expected: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxkit import reference
+from softmaxkit import dtypes, reference
 from softmaxkit.binding import bind
 from softmaxkit.dtypes import F64, Array
 from softmaxkit.options import Options
@@ -16,7 +16,7 @@ from softmaxkit.sources import InMemory, Source
 from softmaxkit.verify.causes.reading import Indices
 from softmaxkit.verify.evidence import Evidence
 from softmaxkit.verify.judging import Judge, judge
-from softmaxkit.verify.tolerance import Tolerance
+from softmaxkit.verify.tolerance import Tolerance, precision_of
 
 PLAIN: dict[str, Any] = {"scale": 1.0, "temperature": 1.0, "softcap": None}
 
@@ -202,7 +202,8 @@ class Sample:
 
     @property
     def floor(self) -> float:
-        return self.origin.judge.numbers["floor"]
+        stated = F64 if self.options.out_dtype is None else dtypes.output_dtype(self.options.out_dtype)
+        return max(self.origin.judge.numbers["floor"], precision_of(stated).floor)
 
     def rounding_of(self, size: Array) -> Array:
         """The error that a short formula with terms of this size may have."""

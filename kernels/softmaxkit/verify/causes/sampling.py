@@ -16,7 +16,8 @@ from softmaxkit.verify.judging import Judge
 
 MOST_ROWS = 48
 USUAL_ENTRIES = 1 << 13  # of a sample, unless that leaves too few rows
-LONGEST_WHOLE_ROW = 1 << 18  # the largest vocabularies
+LONGEST_WHOLE_ROW = 1 << 16
+LONGEST_PLAIN_ROW = 1 << 18  # the largest vocabularies, in problems with few faults to try
 LONGEST_SUMMED_ROW = 1 << 21
 MOST_BYTES = 1 << 30  # as `bytes_per_entry` counts them
 EXCERPT_RUNS, RUN_ENTRIES = 4, 1024
@@ -25,7 +26,7 @@ EXCERPT_RUNS, RUN_ENTRIES = 4, 1024
 def sample_of(evidence: Evidence) -> Sample:
     origin = Origin(evidence, Judge(evidence.options, evidence.inputs, evidence.observed.dtype, evidence.tolerance))
     length, axes = evidence.problem.row_length, evidence.problem.axes
-    fewest = 6 if length <= USUAL_ENTRIES else 3 if length <= LONGEST_WHOLE_ROW // 4 else 2
+    fewest = 6 if length <= USUAL_ENTRIES else 3 if length <= LONGEST_WHOLE_ROW // 2 else 2
     count = min(MOST_ROWS, max(fewest, USUAL_ENTRIES // length))
     passing = _spread(list(dict.fromkeys(_passing_rows(evidence))), max(1, count // 3))
     failing = _failing_rows(evidence, count - len(passing))
@@ -42,8 +43,9 @@ def read_rows(origin: Origin, axes: Shape, through: Array, failing: Array, budge
     """The rows along `axes` through these indices: whole if that is within a share of the budget, or else excerpts."""
     length = math.prod(origin.evidence.problem.shape[axis] for axis in axes)
     cost = len(through) * length * sum(bytes_per_entry(source, axes) for source in origin.sources.values())
-    columns = np.arange(min(length, LONGEST_WHOLE_ROW))
-    if length > EXCERPT_RUNS * RUN_ENTRIES and (length > LONGEST_WHOLE_ROW or cost > MOST_BYTES * budget):
+    longest = LONGEST_PLAIN_ROW if _is_plain(origin.evidence) else LONGEST_WHOLE_ROW
+    columns = np.arange(min(length, longest))
+    if length > EXCERPT_RUNS * RUN_ENTRIES and (length > longest or cost > MOST_BYTES * budget):
         starts = np.linspace(0, length - RUN_ENTRIES, EXCERPT_RUNS).astype(np.int64)
         columns = (starts[:, None] + np.arange(RUN_ENTRIES)).ravel()
     return read_entries(origin, _indices(origin, axes, through, columns), failing, columns, length)
@@ -68,6 +70,11 @@ def read_entries(origin: Origin, indices: Indices, failing: Array, columns: Arra
     return replace(sample, open_ended=sample.is_excerpt).keeping()
 
 
+def _is_plain(evidence: Evidence) -> bool:
+    options = evidence.options
+    return not (evidence.problem.drops or "bias" in evidence.inputs or options.softcap or options.from_logits)
+
+
 def _indices(origin: Origin, axes: Shape, through: Array, columns: Array) -> Indices:
     shape = origin.evidence.problem.shape
     along = dict(zip(axes, np.unravel_index(columns, [shape[axis] for axis in axes]), strict=True))
@@ -81,8 +88,8 @@ def _with_the_rest(sample: Sample, rows: Array) -> Sample:
     if length > LONGEST_SUMMED_ROW or cost > MOST_BYTES:
         return sample.with_term(log_sum(sample.z) + math.log(length / len(sample.columns) - 1))
     z, rest = np.empty((len(rows), length), origin.judge.problem.compute_dtype), []
-    for start in range(0, length, LONGEST_WHOLE_ROW // 4):
-        columns = np.arange(start, min(length, start + LONGEST_WHOLE_ROW // 4))
+    for start in range(0, length, LONGEST_WHOLE_ROW):
+        columns = np.arange(start, min(length, start + LONGEST_WHOLE_ROW))
         piece = read_entries(origin, _indices(origin, axes, rows, columns), sample.failing, columns, length).z
         z[:, start : start + len(columns)] = piece
         rest.append(log_sum(np.where(np.isin(columns, sample.columns), -np.inf, piece)))

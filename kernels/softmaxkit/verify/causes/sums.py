@@ -81,7 +81,8 @@ def narrow_accumulator(sample: Sample) -> Replays:
             how = f"in {lanes} lanes of {name}" if lanes > 1 else f"one entry after another in {name}"
             yield replay(_serial_sum(terms, dtype, lanes), f"summed {how}", dtype=name, lanes=lanes)
         # In any order of summation the total is a number of the type, which finer results can show.
-        if float(dtypes.limits(dtype).eps) > 1000 * sample.eps_out and len(terms) > 1 and np.abs(shift).max() < 0.5:
+        by_chance = min(1.0, 4 * float(sample.rounding_of(np.ones(()))) / float(dtypes.limits(dtype).eps))
+        if by_chance ** len(np.unique(exact)) < 1e-3 and np.abs(shift).max() < 0.5:
             total = (np.exp(sample.log_total - peak - shift) - sinks).astype(dtype)
             yield replay(total, f"summed in {name}: every row's total is a {name} number", Proof.PATTERN, dtype=name)
 
