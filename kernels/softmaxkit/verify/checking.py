@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from softmaxkit import backends, dtypes
+from softmaxkit.backends.protocol import Backend, Kernel, Stages
 from softmaxkit.binding import bind
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import blocking_of
 from softmaxkit.options import Options
-from softmaxkit.sources import Source, reshaped
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Shape, Source, reshaped
 from softmaxkit.streaming import Limits, Progress, Result, part_of
 from softmaxkit.verify import operands, wording
 from softmaxkit.verify.blocks import MOST_INTERPRETED, Block, Grid, working_bytes
@@ -85,7 +87,9 @@ class Check:
         compiled = problem.size > MOST_INTERPRETED
         backend = backends.load("native" if compiled and not independent else "reference")
         sources = {name: operands.Remembering(source) for name, source in judge.sources.items()}
-        result = Result(problem, sources, backend, limits, [self.observed], working_bytes(problem.row_length))
+        result = Result(
+            problem, sources, _AnyOrder(backend), limits, [self.observed], working_bytes(problem.row_length)
+        )
         grid = Grid(problem.shape, problem.axes, problem.order, result.tile, result.threads, compiled)
         tally, witnesses = Tally(grid, judge.numbers, with_maps), Witnesses()
 
@@ -147,6 +151,25 @@ class Check:
             yield "masking"
         elif not tally.counts["empty"]:
             yield "empty rows"
+
+
+class _AnyOrder:
+    """A backend whose rows may be cut anywhere. That moves only f64's last bits, and makes for longer reads."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.WORKING_BYTES = backend, backend.WORKING_BYTES
+
+    def version(self) -> str:
+        return self.backend.version()
+
+    def prepare(self, problem: Problem, threads: int | None) -> Kernel:
+        return self.backend.prepare(problem, threads)
+
+    def stages(self, problem: Problem) -> Stages:
+        return self.backend.stages(problem)
+
+    def grain(self, problem: Problem) -> Shape:
+        return tuple(1 if axis in problem.axes else step for axis, step in enumerate(self.backend.grain(problem)))
 
 
 def _require_comparable(x: Source, observed: Source) -> None:
