@@ -85,9 +85,7 @@ class _Diff:
             pass
         errors = tally.errors()
         if rule.kind == "probabilities" and (tally.largest["negative"] > 0 or tally.largest["peak"] > MOST_PROBABILITY):
-            raise InputError(
-                "it has values outside 0 to 1, so they are no probabilities", {"kind": "logits"}, operand="a"
-            )
+            raise InputError("values outside 0 to 1 are no probabilities; compare them as logits", operand="a")
         by_entry = f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol']:.3g}"
         return Difference(
             passed=not errors.failing_rows,

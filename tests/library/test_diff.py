@@ -1,0 +1,140 @@
+"""`sk.diff`: its default rule, and its measures against SciPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy.special import log_softmax, rel_entr, softmax
+
+import softmaxkit as sk
+
+SMALL = {"max_memory": 1 << 20, "threads": 2}
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * 3
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-6, 1.0, 1e12])
+def test_the_default_follows_the_tensors_magnitude(size):
+    a = normal(30, 40) * np.float32(size)
+    noise = np.sign(normal(30, 40, seed=1)) * abs(a).max() * np.finfo(np.float32).eps
+    assert sk.diff(a, a + 8 * noise)
+    assert not sk.diff(a, a + 100 * noise) and not sk.diff(a, np.zeros_like(a))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_the_default_follows_the_coarser_type(dtype):
+    a = normal(30, 40)
+    rounded = a.astype(dtype)
+    assert sk.diff(a, rounded) and sk.diff(rounded, a)
+    assert not sk.diff(a, rounded.astype(np.float32)) and not sk.diff(a, (a * 0.6).astype(dtype))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -65504.0, np.finfo(np.float32).min])
+def test_fills_are_equal_and_stay_out_of_the_magnitude(fill):
+    a, b = normal(4, 9), normal(4, 9)
+    a[:, 5:], b[:, 5:] = fill, ml_dtypes.finfo(ml_dtypes.bfloat16).min
+    assert sk.diff(a, b).magnitude == abs(a[:, :5]).max() and sk.diff(a, b)
+    b[0, 0] += 0.01
+    b[1, 7] = 0
+    assert sk.diff(a, b).errors.failing_entries == 2
+
+
+def test_only_matching_infinities_and_nans_are_equal():
+    special = [np.inf, -np.inf, np.nan, 1.0]
+    assert [[sk.diff(a, b).passed for a in special] for b in special] == np.eye(4, dtype=bool).tolist()
+    assert "both hold NaN in 1 place" in sk.diff(special, special).summary
+
+
+def test_integers_are_exact():
+    a = np.arange(20_000) + 2**60
+    assert sk.diff(a, a.copy()) and sk.diff(a, a + (a % 20_000 == 7)).errors.failing_entries == 1
+    assert sk.diff([1, 2], [1, 3], atol=1) and not sk.diff([True], [False])
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(200_001,), (500, 301), (40_000, 3), (9, 70, 71)])
+def test_one_wrong_entry_is_found_in_any_tiling(shape, order):
+    a, at = normal(*shape), tuple(length - 1 for length in shape)
+    b = np.array(a, ">f4", order=order)
+    assert sk.diff(a, b, **SMALL)
+    b[at] += 0.001
+    errors = sk.diff(a, b, **SMALL).errors
+    assert errors.failing_entries == 1 and [spot.at for spot in errors.worst] == [at]
+
+
+def test_a_transpose_is_pointed_out():
+    a = normal(2, 3, 4, 5)
+    found = sk.diff(a, a.transpose(0, 2, 3, 1))
+    assert not found and found.transpose == (0, 3, 1, 2) and "values match" in found.summary
+    assert "still differ" in sk.diff(a, a.reshape(2, 4, 5, 3)).summary
+    assert sk.diff(a, a.ravel()).transpose is None
+
+
+@pytest.mark.parametrize("kind", ["logits", "probabilities"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "limits"), [((100, 50), 1, {}), ((300, 100), 0, {}), ((2, 60_000), 1, SMALL)]
+)
+def test_measures_agree_with_scipy(kind, shape, axis, limits):
+    a = normal(*shape).astype(np.float64)
+    b = a + 0.2 * normal(*shape, seed=1)
+    p, q = softmax(a, axis), softmax(b, axis)
+    pair, kl = (a, b) if kind == "logits" else (p, q), rel_entr(p, q).sum(axis)
+    found = sk.diff(*pair, axis, kind=kind, **limits).distributions
+    assert found.kl == pytest.approx(np.percentile(kl, [50, 90, 99, 100], method="inverted_cdf"))
+    assert found.total_variation.max == pytest.approx(abs(p - q).sum(axis).max() / 2)
+    assert found.top_1 == np.mean(a.argmax(axis) == b.argmax(axis))
+    in_a, in_b = (np.argsort(np.argsort(-side, axis), axis) < 5 for side in (a, b))
+    assert found.top_k == pytest.approx((in_a & in_b).sum(axis).mean() / 5)
+    assert sk.diff(*pair, axis, kind=kind, max_kl=1.01 * kl.max(), **limits)
+    assert sk.diff(*pair, axis, kind=kind, max_kl=0.9999 * kl.max(), **limits).errors.failing_rows == 1
+
+
+def test_ties_agree():
+    found = sk.diff([[5.0, 5, 3, 3, 0]], [[4.0, 5, 2, 3, 0]], kind="logits", top_k=3).distributions
+    assert (found.top_1, found.top_k) == (1, 1)
+
+
+def test_logits_may_be_shifted_and_masked_with_any_fill():
+    a = normal(6, 50)
+    a[:, 40:], a[5] = -np.inf, -np.inf
+    b = np.where(np.isinf(a), np.finfo(np.float32).min, a + 100 * normal(6, 1, seed=1))
+    assert sk.diff(a, b, kind="logits") and sk.diff(a, b, kind="logits", max_kl=1e-6) and not sk.diff(a, b)
+    assert sk.diff(a[:5], log_softmax(np.maximum(a[:5], -1e9), 1), kind="logits")
+    b[0, 0] = np.nan
+    assert not sk.diff(a, b, kind="logits") and not sk.diff(a, b, kind="logits", max_kl=100)
+
+
+def test_lost_probability_shows_beside_a_confident_row():
+    p = softmax(np.stack([normal(300_000) * 100, np.zeros(300_000, np.float32)]), 1)
+    for factor in (0, 0.92, 1.5):
+        q = p * np.float32([[1], [factor]])
+        assert not sk.diff(p, q, kind="probabilities") and not sk.diff(p, q, kind="probabilities", max_kl=1e-3)
+
+
+def test_rows_that_are_left_out_count_for_nothing():
+    a, b, rows = normal(2, 3, 8), normal(2, 3, 8), [[0, 1, 1], [1, 1, 1]]
+    a[0, 0] = 1e9
+    found = sk.diff(a, b, kind="logits", rows=rows)
+    assert found and found.errors.skipped_rows == 1 and found.magnitude < 20 and found.distributions.top_1 == 1
+
+
+def test_a_blocked_tensor_against_its_dense_form():
+    a, blocked = normal(2, 5, 3), np.full((2, 1, 3, 8), np.nan, np.float32)
+    blocked[:, 0, :, :5] = a.transpose(0, 2, 1)
+    assert sk.diff(a, blocked, layout="nchw8c", channels=5).errors.worst_share == 0
+
+
+@pytest.mark.parametrize(
+    ("a", "keywords", "message"),
+    [
+        (normal(0, 2), {}, "nothing to compare"),
+        (normal(3, 2), {"kind": "probabilities"}, "no probabilities"),
+        (normal(3, 2), {"max_kl": 1}, "needs distributions"),
+        (normal(3, 2), {"rows": [0, 0, 0]}, "nothing was compared"),
+        (np.ones(2, complex), {}, "can't be compared"),
+    ],
+)
+def test_refusals(a, keywords, message):
+    with pytest.raises(sk.InputError, match=message):
+        sk.diff(a, a, **keywords)

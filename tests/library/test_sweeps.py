@@ -1,0 +1,61 @@
+"""Generated sweeps give what the NumPy interpreter gives."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from softmaxkit.native import sweeps
+from softmaxkit.verify import allowance, diff_rules, interpreter, judging, shares
+
+pytestmark = pytest.mark.levels
+
+PLAIN = allowance.Case(False, False, True, False, False, False, False, False, False)
+FULL = PLAIN._replace(drops=True, biased=True, capped=True, rounds_logits=True, unusual=True, takes_uniform=True)
+FORMULAS = [
+    (allowance.find_peak, FULL),
+    (allowance.weigh, FULL),
+    (allowance.sum_gradient, FULL._replace(backward=True)),
+    (judging.measure, PLAIN),
+    (judging.measure, FULL._replace(logarithm=True)),
+    (judging.measure, FULL._replace(backward=True, accumulates=True)),
+    (shares.counts, None),
+    (diff_rules.find_magnitude, None),
+    (diff_rules.descend, diff_rules.Case("logits", False, False)),
+    (diff_rules.measure, diff_rules.Case("values", False, False)),
+    (diff_rules.measure, diff_rules.Case("probabilities", False, True)),
+    (diff_rules.measure, diff_rules.Case("logits", False, False)),
+]
+SHAPES = [(3, 16, 1), (5, 17, 1), (2, 103, 1), (2, 1, 16), (2, 19, 21)]
+
+
+def both(formula, case, shape, make):
+    signature, rng = interpreter.signature_of(formula, case), np.random.default_rng(shape)
+    entries = {name: rng.random(shape) < 0.7 if name == "kept" else make(rng, shape) for name in signature.entries}
+    rows = {name: rng.uniform(1, 2, shape[0] * shape[2]) for name in signature.rows}
+    numbers = {name: rng.uniform(0.01, 0.1) for name in signature.numbers}
+    generated = sweeps.evaluate(formula, case, signature, shape, entries, rows, numbers)
+    return generated, interpreter.evaluate(formula, case, shape, entries, rows, numbers)
+
+
+def with_specials(rng, shape):
+    values = rng.random(shape, np.float32)
+    values.flat[rng.integers(values.size, size=4)] = [np.nan, np.inf, -np.inf, 0]
+    return values
+
+
+@pytest.mark.parametrize(("formula", "case"), FORMULAS)
+def test_every_formula_along_and_across_rows(formula, case):
+    for shape in SHAPES:
+        generated, interpreted = both(formula, case, shape, with_specials)
+        assert generated.keys() == interpreted.keys()
+        for name, values in interpreted.items():
+            rtol = 1e-6 if values.dtype == np.float32 else 1e-10
+            np.testing.assert_allclose(generated[name], values, rtol, 1e-14, err_msg=f"{name} {shape}")
+
+
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "f8", "i1", "u2", "i4", "u8"])
+def test_every_stored_type(dtype):
+    generated, interpreted = both(
+        diff_rules.find_magnitude, None, (9, 37, 1), lambda rng, shape: rng.uniform(0, 100, shape).astype(dtype)
+    )
+    np.testing.assert_array_equal(generated["magnitude"], interpreted["magnitude"])
