@@ -183,6 +183,8 @@ def test_blocked_layouts(layout, lanes):
     [
         ("wrong-scale", lambda x: softmax(x, scale=0.7)),
         ("wrong-axis", lambda x: softmax(x, 0)),
+        ("flattened-axes", lambda x: softmax(x, 0, flatten=True)),
+        ("clipped-logits", lambda x: softmax(np.maximum(x, x.max(1, keepdims=True) - 6))),
         ("tail-dropped", lambda x: softmax(x) * (np.arange(x.shape[1]) < x.shape[1] - 3)),
         ("padding-in-sum", lambda x: softmax(x, sinks=math.log(5))),
         (None, lambda x: softmax(x) * np.float32(1.01) ** np.arange(1, 3, dtype=np.float32)[:, None]),

@@ -24,6 +24,14 @@ class Cause(NamedTuple):
     accept_with: dict[str, Any]  # keyword arguments of `check` that make it pass; empty if there are none
 
 
+class Finding(NamedTuple):
+    """A cause whose replay matched."""
+
+    cause: Cause
+    proof: Proof
+    error: float | None  # None where the replay has an allowance of its own, which puts it on another scale
+
+
 def diagnose(evidence: Evidence) -> list[Cause]:
     """The causes that fit, best first."""
     with np.errstate(all="ignore"):
@@ -39,10 +47,8 @@ def _explain(sample: Sample) -> list[Cause]:
         sample = replace(sample, open_ended=True)
     if match(Replay(sample, "", limit=NEARLY if sample.open_ended else 1.0)):
         return []  # the failure is in the sums or outside the excerpt, and every harmless guess would match
-    found = {known: best for known in KNOWN if (best := _best_match(known, sample))}
-    chosen = _best(list(found.values()))
-    causes = {id(best): _cause(known, best.replay) for known, best in found.items()}
-    return [causes[id(best)] for best in chosen]
+    findings = [finding for known in KNOWN if known.applies(sample) for finding in _best(_findings(known, sample))[:1]]
+    return [finding.cause for finding in _best(findings)]
 
 
 def _explain_apart(sample: Sample) -> list[Cause]:
@@ -58,11 +64,14 @@ def _explain_apart(sample: Sample) -> list[Cause]:
     return [cause._replace(accept_with=both if cause in (first[0], second[0]) else {}) for cause in first + second]
 
 
-def _best_match(known: Known, sample: Sample) -> Match | None:
-    if not known.applies(sample):
-        return None
-    matches = [found for found in map(match, known.replays(sample)) if found and _is_decisive(found, sample)]
-    return _best(matches)[0] if matches else None
+def _findings(known: Known, sample: Sample) -> list[Finding]:
+    findings = []
+    for found in map(match, known.replays(sample)):
+        if found and _is_decisive(found, sample):
+            replay = found.replay
+            cause = Cause(known.id, replay.summary, known.fix, dict(replay.parameters), dict(replay.accept_with))
+            findings.append(Finding(cause, replay.proof, found.error if replay.allowed is None else None))
+    return findings
 
 
 def _is_decisive(found: Match, sample: Sample) -> bool:
@@ -72,22 +81,10 @@ def _is_decisive(found: Match, sample: Sample) -> bool:
     return found.replay.proof != Proof.FITTED or COMPARABLE * found.error < mean_error(sample.shares)
 
 
-def _best(matches: list[Match]) -> list[Match]:
+def _best(findings: list[Finding]) -> list[Finding]:
     """Of those that fit about as well as any, the ones that had the least freedom: closest first, then as given."""
-    matches = [found for found in matches if found.replay.proof != Proof.PATTERN] or matches
-    if not matches:
-        return []
-    # A replay with an allowance of its own has errors on another scale.
-    least = min((found.error for found in matches if found.replay.allowed is None), default=np.inf)
-    close = [
-        found for found in matches if found.error <= COMPARABLE * least + NEGLIGIBLE or found.replay.allowed is not None
-    ]
-    proof = min(found.replay.proof for found in close)
-    simplest = [found for found in close if found.replay.proof == proof]
-    return sorted(
-        simplest, key=lambda found: found.replay.allowed is None and found.error > EQUAL * least + NEGLIGIBLE / 10
-    )
-
-
-def _cause(known: Known, replay: Replay) -> Cause:
-    return Cause(known.id, replay.summary, known.fix, dict(replay.parameters), dict(replay.accept_with))
+    findings = [found for found in findings if found.proof != Proof.PATTERN] or findings
+    least = min((found.error for found in findings if found.error is not None), default=0.0)
+    close = [found for found in findings if (found.error or 0.0) <= COMPARABLE * least + NEGLIGIBLE]
+    simplest = [found for found in close if found.proof == min(other.proof for other in close)]
+    return sorted(simplest, key=lambda found: (found.error or 0.0) > EQUAL * least + NEGLIGIBLE / 10)

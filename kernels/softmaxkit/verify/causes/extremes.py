@@ -71,13 +71,15 @@ def log_of_softmax(sample: Sample) -> Replays:
 
 def clipped_logits(sample: Sample) -> Replays:
     raised = (sample.shares > 1) & (sample.log_seen > sample.log_y) & np.isfinite(sample.log_seen)
-    if not raised.any():
+    if not raised.any() or (sample.is_excerpt and sample.whole_logits is None):
         return
     lowest = float(np.median((sample.log_seen + sample.log_total - sample.peak)[raised]))
     if not -1e3 < lowest < -5:
         return
     # Any one stray value is some floor, so one that is not a whole number takes several.
-    floors = {float(round(lowest)): Proof.EXACT} | ({round(lowest, 5): Proof.FITTED} if raised.sum() > 3 else {})
+    floors = {float(round(lowest)): Proof.EXACT}
+    if raised.sum() > 3 and abs(lowest - round(lowest)) > sample.eps_out:
+        floors[round(lowest, 5)] = Proof.FITTED
     for (floor, proof), dropped_too in itertools.product(floors.items(), (False, True)):
         clipped = (sample.kept | dropped_too) & ~sample.empty
         z = np.where(clipped, np.maximum(sample.z, sample.peak + floor), -np.inf)

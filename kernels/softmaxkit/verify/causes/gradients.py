@@ -6,6 +6,8 @@ from softmaxkit.dtypes import Array
 from softmaxkit.verify.causes.replay import Replay, Replays
 from softmaxkit.verify.causes.sample import Sample
 
+MOST_DRIFT = 256.0  # so that one huge logit can't let every value match
+
 
 def passed_through(sample: Sample) -> Replays:
     dy, summary = sample.wide("dy"), "returned dy as the gradient"
@@ -24,17 +26,17 @@ def includes_dropped(sample: Sample) -> Replays:
     if sample.options.logarithm and sample.keeps:
         y, dy = np.exp(sample.log_y), sample.wide("dy")
         summary = "summed dy over dropped entries too, as log_softmax after masked_fill does in PyTorch"
-        yield _formula(sample, dy - y * _sum(dy), np.abs(dy) + y * _sum(np.abs(dy)), summary)
+        yield _formula(sample, dy - y * _sum(dy), np.abs(dy) + y * _size_of_sum(dy), summary)
 
 
 def wrong_formula(sample: Sample) -> Replays:
     y, dy = np.exp(sample.log_y), np.where(sample.kept, sample.wide("dy"), 0.0)
-    weighted, size = _sum(y * dy), np.abs(dy) + _sum(y * np.abs(dy))
+    weighted, size = _sum(y * dy), np.abs(dy) + _size_of_sum(y * dy)
     formulas = {
         "softmax": (y * (dy - weighted), y * size, "y (dy - sum(y dy)), the gradient of softmax"),
-        "log-softmax": (dy - y * _sum(dy), np.abs(dy) + y * _sum(np.abs(dy)), "dy - y sum(dy), that of log-softmax"),
+        "log-softmax": (dy - y * _sum(dy), np.abs(dy) + y * _size_of_sum(dy), "dy - y sum(dy), that of log-softmax"),
         "unweighted": (dy - weighted, size, "dy - sum(y dy)"),
-        "sum of dy": (y * (dy - _sum(dy)), y * (np.abs(dy) + _sum(np.abs(dy))), "y (dy - sum(dy))"),
+        "sum of dy": (y * (dy - _sum(dy)), y * (np.abs(dy) + _size_of_sum(dy)), "y (dy - sum(dy))"),
     }
     for name, (dz, terms, formula) in formulas.items():
         if name != sample.options.op:
@@ -46,13 +48,22 @@ def wrong_formula(sample: Sample) -> Replays:
 
 
 def _formula(sample: Sample, dz: Array, size: Array, summary: str) -> Replay:
-    """`size` is the formula with every term made positive."""
+    """`size` is the formula with the size of each term."""
     expected = sample.gradient_of(dz)
     # A probability that comes from logits has the rounding error of its logarithm.
     drift = np.abs(np.nan_to_num(sample.log_y, neginf=0.0)) + np.abs(sample.peak) if sample.takes_logits else 0.0
-    terms = np.abs(size * sample.slope) * (1 + drift / 16) + np.abs(expected) + np.abs(sample.wide("add_to"))
+    terms = (
+        np.abs(size * sample.slope) * (1 + np.minimum(drift, MOST_DRIFT) / 16)
+        + np.abs(expected)
+        + np.abs(sample.wide("add_to"))
+    )
     underflow = sample.floor * np.abs(sample.wide("dy") * sample.slope)
     return Replay(sample, summary, expected=expected, allowed=sample.rounding_of(terms) + underflow)
+
+
+def _size_of_sum(values: Array) -> Array:
+    """Rounding errors add up like a random walk. The sum of the sizes would hide the terms of a long row."""
+    return np.asarray(np.abs(_sum(values)) + 4 * np.sqrt(_sum(np.square(values))))
 
 
 def _sum(values: Array) -> Array:

@@ -22,6 +22,8 @@ def mask_ignored(sample: Sample) -> Replays:
 
 def mask_inverted(sample: Sample) -> Replays:
     for name, kept in sample.keeps.items():
+        if name not in ("mask", "causal"):
+            continue
         summary = f"inverted {NAMES[name]}: the mass is on the entries that should be dropped"
         yield Replay(sample.keeping(**{name: ~kept}), summary, {"inverted": name})
 

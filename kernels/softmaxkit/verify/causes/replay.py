@@ -55,8 +55,12 @@ def match(replay: Replay) -> Match | None:
     if replay.expected is not None or sample.open_ended:
         return _matched(replay, sample.judged(expected))
     # A fault may empty a row, and many engines then give NaN. No option would accept both that and the fault.
-    emptied = sample.empty & np.isnan(sample.seen).all(1, keepdims=True) & (sample.shares > 1)
-    if emptied.any() and (sample.failing & ~sample.empty[:, 0]).any():
+    emptied = sample.empty & (sample.shares > 1)
+    if (
+        emptied.any()
+        and np.isnan(sample.seen[sample.empty[:, 0]]).all()
+        and (sample.failing & ~sample.empty[:, 0]).any()
+    ):
         return _matched(replay._replace(accept_with={}), np.where(emptied, 0.0, sample.shares))
     return _matched(replay, sample.shares)
 

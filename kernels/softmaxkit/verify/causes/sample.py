@@ -9,7 +9,7 @@ import numpy as np
 
 from softmaxkit import dtypes, reference
 from softmaxkit.binding import bind
-from softmaxkit.dtypes import F64, Array
+from softmaxkit.dtypes import F32, F64, Array
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import InMemory, Source
@@ -141,7 +141,9 @@ class Sample:
 
     @cached_property
     def peak(self) -> Array:
-        peak = np.maximum(self.z.max(1, keepdims=True), self.sinks)
+        """Each row's largest logit, as far as it is known. An excerpt's sink is a sum, not a logit."""
+        peak = (self.z if self.whole_logits is None else self.whole_logits).max(1, keepdims=True).astype(F64)
+        peak = peak if self.is_excerpt else np.maximum(peak, self.sinks)
         return np.where(peak == -np.inf, 0.0, peak)
 
     @cached_property
@@ -207,7 +209,9 @@ class Sample:
 
     def rounding_of(self, size: Array) -> Array:
         """The error that a short formula with terms of this size may have."""
-        eps = 2 * self.eps_out + 64 * self.eps_compute + self.origin.judge.numbers["eps_sum"]
+        # Many steps of a 16-bit type would let nearly any value match.
+        steps = max(2 * self.eps_compute, 64 * min(self.eps_compute, precision_of(F32).eps))
+        eps = 2 * self.eps_out + steps + self.origin.judge.numbers["eps_sum"]
         return np.asarray(eps * np.abs(size) + self.floor)
 
 

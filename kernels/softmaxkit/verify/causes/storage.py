@@ -117,10 +117,12 @@ def _moved(
         return Replay(moved, summary, {"layout": layout, "tensors": names})
 
     if sample.origin.evidence.problem.size <= SMALL_ENTRIES:
-        if match(replay(sample.part(slice(1)))):
-            yield replay(sample)
-    elif match(replay(_first_entries(sample.part(slice(1)), GLIMPSE_ENTRIES))):
-        yield replay(_first_entries(sample, MOST_ENTRIES))
+        glimpse = sample.part(slice(1))
+    else:
+        glimpse, sample = _first_entries(sample.part(slice(1)), GLIMPSE_ENTRIES), _first_entries(sample, MOST_ENTRIES)
+    # A result of one or two values, such as all zeros, is found again wherever one looks.
+    if match(replay(glimpse)) and len(np.unique((whole := replay(sample)).sample.seen)) > 2:
+        yield whole
 
 
 def _first_entries(sample: Sample, count: int) -> Sample:
@@ -132,33 +134,35 @@ def _first_entries(sample: Sample, count: int) -> Sample:
 
 
 def unwritten_rows(sample: Sample) -> Replays:
-    evidence = sample.origin.evidence
-    problem, first = evidence.problem, evidence.first_failing_row
-    firsts = tuple(index[:, :1] * (axis not in problem.axes) for axis, index in enumerate(sample.indices))
-    numbers, start = (
-        np.ravel_multi_index(firsts, problem.row_shape),
-        int(np.ravel_multi_index(first, problem.row_shape)),
-    )
-    parameters = {"first_row": list(first), "rows": math.prod(problem.row_shape) - start}
+    problem, first = sample.origin.evidence.problem, sample.origin.evidence.first_failing_row
+    rows = tuple(index[:, :1] * (axis not in problem.axes) for axis, index in enumerate(sample.indices))
+    start = int(np.ravel_multi_index(first, problem.row_shape))
+    after = np.ravel_multi_index(rows, problem.row_shape) - start
     where = f"is right up to row {list(first)}, and from there on holds" if start else "wrote nothing: it holds"
-    last = sample.seen[numbers.argmax()]
-    fill, later = last[-1], np.broadcast_to(numbers >= start, sample.seen.shape)
-    filled = (sample.seen == fill) | (np.isnan(sample.seen) & np.isnan(fill))
-    # Writing may stop in the middle of the first failing row.
-    unwritten = later & ((numbers > start) | np.logical_and.accumulate(filled[:, ::-1], 1)[:, ::-1])
-    if (fill == 0 or start) and np.count_nonzero(unwritten & (sample.shares > 1)) > 1:
-        rows = sample.part(later[:, 0])
-        expected = np.where(unwritten, fill, sample.right)[later[:, 0]]
-        allowed = np.where(unwritten[later[:, 0]], rows.floor, rows.rounding_of(np.abs(expected) + np.abs(rows.peak)))
-        summary = f"{where} only {'NaN' if np.isnan(fill) else f'{fill:g}'}"
-        if filled[later].all() or (parameters["rows"] != 1 and unwritten[numbers[:, 0] > start].any()):
-            proof = Proof.EXACT if start and (~sample.failing).any() else Proof.PATTERN
-            yield Replay(rows, summary, parameters, expected=expected, allowed=allowed, proof=proof)
-    passes_later = evidence.last_passing_row is None or evidence.last_passing_row > first
-    if not passes_later and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(sample.part(sample.failing)):
-        rows = sample.part(sample.failing)
-        summary = f"{where} values that have nothing to do with the input"
-        yield Replay(rows, summary, parameters, expected=rows.seen, allowed=np.ones(1), proof=Proof.PATTERN)
+    parameters = {"first_row": list(first), "rows": math.prod(problem.row_shape) - start}
+    for replay in (*_one_value(sample, after, start), *_junk(sample)):
+        yield replay._replace(summary=f"{where} {replay.summary}", parameters=parameters)
+
+
+def _one_value(sample: Sample, after: Array, start: int) -> Replays:
+    """`after` counts each row from the first failing one, in the middle of which writing may have stopped."""
+    rows, after = sample.part(after[:, 0] >= 0), after[after[:, 0] >= 0]
+    fill = rows.seen[after.argmax(), -1]
+    filled = (rows.seen == fill) | (np.isnan(rows.seen) & np.isnan(fill))
+    unwritten = (after > 0) | np.logical_and.accumulate(filled[:, ::-1], 1)[:, ::-1]
+    # NaN from the very first row on is more likely to have been computed than left behind.
+    if (fill == 0 or start) and unwritten.all(1).any() and np.count_nonzero(unwritten & (rows.shares > 1)) > 1:
+        expected = np.where(unwritten, fill, rows.right)
+        allowed = np.where(unwritten, rows.floor, rows.rounding_of(np.abs(expected) + np.abs(rows.peak)))
+        yield Replay(rows, f"only {'NaN' if np.isnan(fill) else f'{fill:g}'}", expected=expected, allowed=allowed)
+
+
+def _junk(sample: Sample) -> Replays:
+    evidence, rows = sample.origin.evidence, sample.part(sample.failing)
+    stops = evidence.last_passing_row is not None and evidence.last_passing_row < evidence.first_failing_row
+    if stops and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(rows):
+        summary = "values that have nothing to do with the input"
+        yield Replay(rows, summary, expected=rows.seen, allowed=np.ones(1), proof=Proof.PATTERN)
 
 
 def _is_junk(rows: Sample) -> bool:

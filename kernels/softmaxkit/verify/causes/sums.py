@@ -64,7 +64,7 @@ def narrow_accumulator(sample: Sample) -> Replays:
     z = sample.whole_logits if sample.is_excerpt else sample.z
     if z is None or not fitting.only_sums_differ(sample):
         return
-    peak = np.nan_to_num(z.max(1, keepdims=True), neginf=0.0) if sample.is_excerpt else sample.peak
+    peak = sample.peak
     terms = np.exp(z - peak).astype(F32)
     exact = terms.sum(1, keepdims=True, dtype=F64)
     sinks = np.maximum(np.exp(sample.log_total - peak) - exact, 0.0) if "sinks" in sample.origin.sources else 0.0
