@@ -70,7 +70,7 @@ def test_patterns_and_dropped_mass_are_counted():
     x, mask = normal(5, 8), np.arange(8) < 6
     x[4, 0] = np.nan
     y = sk.softmax(x, mask=mask)
-    assert sk.check(x, y, mask=mask)
+    assert sk.check(x, y, mask=mask) and sk.check(x, y, mask=mask).nan_rows == 1
     y[0, 0], y[1, 1], y[2, 2], y[3, 7], y[4, 1] = np.nan, np.inf, 0, 0.25, 0.5
     verdict = sk.check(x, y, mask=mask)
     assert verdict.errors.unexpected == {"nan": 1, "infinity": 1, "finite": 1, "zero": 1}

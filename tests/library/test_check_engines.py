@@ -110,4 +110,6 @@ def test_what_an_absolute_tolerance_hides_fails(dtype, compute):
     x = normal((1, 262_144), dtype, 1.0)
     assert not sk.check(x, np.zeros_like(x), compute=compute)
     x = x[:, :151_936]
+    logarithms = sk.log_softmax(x, out_dtype="f32")
+    assert not sk.check(x, logarithms + np.float32(np.log(0.5)), op="log-softmax", compute=compute)
     assert not sk.check(x, (0.92 * sk.softmax(x, out_dtype="f32")).astype(x.dtype), compute=compute)

@@ -100,8 +100,10 @@ def _rows(tensor: Record) -> Iterator[Fact]:
     if empty["rows"]:
         yield (
             "empty rows",
-            f"{empty['rows']:,}" + f", {empty['uniform']:,} accepted as uniform" * bool(empty["uniform"]),
+            f"{empty['rows']:,}" + f", of which {empty['uniform']:,} accepted as uniform" * bool(empty["uniform"]),
         )
+    if tensor["nan_rows"]:
+        yield "NaN rows", f"{tensor['nan_rows']:,}, from NaN or +inf in the input"
     if tensor["status"] == "pass" and tensor["unexercised"]:
         yield "not exercised", "; ".join(tensor["unexercised"])
 

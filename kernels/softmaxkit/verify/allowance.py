@@ -11,6 +11,7 @@ from softmaxkit.native.sweep_terms import Entries, Numbers, Term
 
 STEPS = 16.0  # eps of the compute type, for exp, the division and what lies between
 MASS_STEPS = 4.0  # those of them that a whole row can share
+LOG_STEPS = 48.0  # eps of the sum's type, for its logarithm: oneDNN's is off by up to 30
 HUGE = 1e300  # distances are held to this, so that a product with 0 is never NaN
 MOST_DRIFT = 1e3
 
@@ -86,7 +87,7 @@ def allowed_error(at: At, expected: Numbers, observed: Numbers) -> Numbers:
     elif at.case.backward:
         relative = _gradient_error(at, expected)
     elif at.case.logarithm:
-        relative = (1.0 + abs(expected)) * at.number("eps_out") + _drift(at)
+        relative = (1.0 + abs(expected)) * at.number("eps_out") + _drift(at) + at.number("eps_log")
     else:
         # A logit that is off by d multiplies its probability by exp(d) or divides it: it never makes it 0.
         growth = _growth(at, _drift(at))

@@ -76,6 +76,7 @@ class Check:
             errors=errors,
             row_sums=None if self.problem.backward else _row_sums(tally),
             empty_rows=EmptyRows(tally.counts["empty"], tally.counts["uniform"]),
+            nan_rows=tally.counts["nan_rows"],
             unexercised=tuple(self._unexercised(tally)),
             compute=dtypes.name_of(self.judge.compute_dtype),
             failing_rows=witnesses.failing,
@@ -190,6 +191,7 @@ def _add_row_facts(tally: Tally, block: Block, counted: Array | None, ruling: Ru
         among = True if counted is None else counted
         empty, ordinary = (rows["peak"] == -np.inf) & among, np.isfinite(rows["peak"]) & among
         uniform = empty & (rows["departs"] > 0) & (ruling.share <= 1) if ruling.case.takes_uniform else False
+        tally.count({"nan_rows": np.count_nonzero((rows["peak"] == np.inf) & among)})
         tally.count({"empty": np.count_nonzero(empty), "uniform": np.count_nonzero(uniform)})
     facts = {"peak": rows["peak"], "negated_peak": -rows["peak"]}
     if "mass" in rows:

@@ -111,13 +111,15 @@ class Judge:
         options, length, tolerance = self.problem.options, max(self.problem.row_length, 1), self.tolerance
         compute, out = precision_of(self.compute_dtype), self.out
         # Sums are never taken to be narrower than f32: with bf16's eps here, a long row of zeros would pass.
-        eps_sum = 2 * math.sqrt(length) * min(precision_of(F32).eps, max(precision_of(usual).eps, compute.eps))
+        eps_wide = min(precision_of(F32).eps, max(precision_of(usual).eps, compute.eps))
+        eps_sum, eps_log = 2 * math.sqrt(length) * eps_wide, allowance.LOG_STEPS * eps_wide * options.logarithm
         floor = max(out.floor, compute.floor)
         return {
             "eps_out": out.eps,
             "eps_compute": compute.eps,
             "eps_sum": eps_sum,
-            "eps_mass": out.eps + allowance.MASS_STEPS * compute.eps + eps_sum,
+            "eps_log": eps_log,
+            "eps_mass": out.eps + allowance.MASS_STEPS * compute.eps + eps_sum + eps_log,
             "floor": floor,
             "compute_floor": compute.floor,
             "atol": floor if tolerance.atol is None else tolerance.atol,

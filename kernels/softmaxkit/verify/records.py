@@ -112,6 +112,7 @@ class Verdict(Comparison):
     errors: Errors
     row_sums: RowSums | None  # forward only
     empty_rows: EmptyRows
+    nan_rows: int  # whose kept inputs hold NaN or +inf
     unexercised: tuple[str, ...]  # faults that this input could not have shown
     compute: str
     failing_rows: tuple[Shape, ...] = field(repr=False)  # the first entry of some, worst first
