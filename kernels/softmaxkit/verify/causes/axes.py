@@ -47,7 +47,10 @@ def _along(sample: Sample, axes: Shape, summary: str, parameters: dict[str, Any]
     rows = _crossing_rows(sample, axes)
     if evidence.inputs.keys() & {"lengths", "sinks"} or (evidence.options.flatten and "flatten" not in accept):
         accept = {}  # a value for each row fits no other axes, and no flag takes back another
-    if not rows.open_ended:
+    if rows.length == 1 and rows.takes_logits and "sinks" not in rows.inputs:
+        # The result is exactly 1 or 0, and a gradient's usual allowance would let any small value match that.
+        yield Replay(rows, summary, parameters, accept, allowed=rows.rounding_of(rows.right))
+    elif not rows.open_ended:
         yield Replay(rows, summary, parameters, accept)
     elif _spans_rows(rows) and (not rows.takes_logits or (not rows.backward and _is_one_sum(rows, sample))):
         yield Replay(rows, summary, parameters, accept, proof=Proof.PATTERN)

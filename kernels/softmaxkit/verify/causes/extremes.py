@@ -9,6 +9,7 @@ from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
 from softmaxkit.verify.causes.replay import Proof, Replay, Replays
 from softmaxkit.verify.causes.sample import Sample
 
+EXP_DTYPES: tuple[DType, ...] = (F32, F16, F64)
 SUBNORMAL_LIMIT = 4.0  # a subnormal term may round the other way
 
 
@@ -23,7 +24,7 @@ def max_seeded_zero(sample: Sample) -> Replays:
 
 
 def _shifted_by(sample: Sample, shift: Array, summary: str) -> Replays:
-    for dtype, flushes in itertools.product((F32, F16, F64), (False, True)):
+    for dtype, flushes in itertools.product(EXP_DTYPES, (False, True)):
         limits, name = dtypes.limits(dtype), dtypes.name_of(dtype)
         # A sum that overflows even after the right shift is the accumulator's fault.
         highest = np.log(float(limits.max))

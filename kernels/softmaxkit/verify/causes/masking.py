@@ -6,7 +6,7 @@ import numpy as np
 
 from softmaxkit.dtypes import F64, Array
 from softmaxkit.verify.causes.reading import gather
-from softmaxkit.verify.causes.replay import Replay, Replays
+from softmaxkit.verify.causes.replay import Proof, Replay, Replays
 from softmaxkit.verify.causes.sample import Sample
 
 NAMES = {"mask": "the mask", "lengths": "the lengths", "causal": "the causal mask", "window": "the window"}
@@ -94,7 +94,8 @@ def window_size(sample: Sample) -> Replays:
     for window in dict.fromkeys([right + 1, right - 1, widest] if right else [widest]):
         if window >= 1 and window != right:
             summary = f"kept a window of {window} keys" + (f", not {right}" if right else " that was not declared")
-            yield Replay(sample.keeping(window=behind < window), summary, {"window": window}, {"window": window})
+            proof, used = Proof.EXACT if right else Proof.FITTED, {"window": window}
+            yield Replay(sample.keeping(window=behind < window), summary, used, used, proof=proof)
 
 
 def empty_rows(sample: Sample) -> Replays:

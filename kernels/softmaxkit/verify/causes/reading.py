@@ -23,7 +23,7 @@ def gather(source: Source, indices: Indices) -> Array:
         values = source.read(everything(source.shape))[tuple(own)]
     else:
         values = _from_boxes(source, [np.broadcast_to(index, shape).ravel() for index in own]).reshape(shape)
-    return values.astype(dtypes.in_native_order(values.dtype), copy=False)
+    return np.asarray(values, dtypes.in_native_order(values.dtype))
 
 
 def bytes_per_entry(source: Source, axes: Shape) -> int:
@@ -39,7 +39,8 @@ def _from_boxes(source: Source, indices: list[Array]) -> Array:
     size, order = math.prod(shape_of(region)), memory_order(source)
     reads = size // tiles.run_length(shape_of(region), source.shape, order)
     if size <= min(MOST_BOX_ENTRIES, count * PAGE_BYTES) and reads <= 16 * count:
-        return source.read(region)[tuple(index - part.start for index, part in zip(indices, region, strict=True))]
+        within = tuple(index - part.start for index, part in zip(indices, region, strict=True))
+        return np.asarray(source.read(region)[within])
     axis = next(axis for axis in order if box[axis].stop - box[axis].start > 1)
     lower = indices[axis] < (box[axis].start + box[axis].stop) // 2
     values = np.empty(count, source.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
 from softmaxkit.verify.causes import fitting, sampling
+from softmaxkit.verify.causes.reading import gather
 from softmaxkit.verify.causes.replay import Proof, Replay, Replays
 from softmaxkit.verify.causes.sample import Sample
 
@@ -67,7 +68,8 @@ def narrow_accumulator(sample: Sample) -> Replays:
     peak = sample.peak
     terms = np.exp(z - peak).astype(F32)
     exact = terms.sum(1, keepdims=True, dtype=F64)
-    sinks = np.maximum(np.exp(sample.log_total - peak) - exact, 0.0) if "sinks" in sample.origin.sources else 0.0
+    declared, firsts = sample.origin.sources.get("sinks"), tuple(index[:, :1] for index in sample.indices)
+    sinks = np.exp(gather(declared, firsts).astype(F64) - peak) if declared else 0.0
 
     def replay(total: Array, summary: str, proof: Proof = Proof.EXACT, **parameters: object) -> Replay:
         expected = sample.result_of(sample.z - peak - np.log(total.astype(F64) + sinks))
