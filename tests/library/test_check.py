@@ -160,3 +160,11 @@ def test_refusals(x, observed, keywords, message):
 def test_importing_the_library_leaves_verifying_for_later():
     program = "import sys, softmaxkit; sys.exit('softmaxkit.verify' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("op", ["softmax", "log-softmax"])
+def test_rounded_logits_may_move_mass_to_a_sink(op):
+    x, sinks = normal(2000, 3) + np.float32(300), normal(2000, seed=1) * 5 + np.float32(90)
+    y = (sk.softmax if op == "softmax" else sk.log_softmax)(x * np.float32(0.3), sinks=sinks)
+    assert sk.check(x, y, op=op, scale=0.3, sinks=sinks)
+    assert not sk.check(x, y, op=op, scale=0.3, sinks=sinks + np.float32(0.01))

@@ -28,6 +28,7 @@ class Case(NamedTuple):
     has_rtol: bool
     unusual: bool = False  # some rows of the block are empty or hold NaN
     takes_uniform: bool = False  # an empty row may be uniform
+    has_sinks: bool = False
 
 
 At = Entries[Case]
@@ -118,6 +119,8 @@ def mass_terms(at: At, expected: Numbers, observed: Numbers) -> dict[str, Term]:
     else:
         mass, right, slack = observed, expected, at.smaller(expected, at.number("floor"))
     terms = {"mass": mass, "right_mass": right, "mass_slack": slack}
+    if at.case.has_sinks:
+        terms["mass_drift"] = right * _growth(at, _drift(at))
     if at.case.drops:
         dropped = at.where(at.flag("kept"), 0.0, abs(mass))
         terms["dropped_mass"] = at.where(at.equal(right, 0.0) & (dropped > 0.0), dropped, 0.0)

@@ -62,6 +62,9 @@ class Judge:
             return Ruling(case, rows["worst"], None), seen
         with np.errstate(all="ignore"):
             allowed = rows["right_mass"] * self.numbers["eps_mass"] + rows["mass_slack"] + LEAST_MASS
+            if case.has_sinks:
+                # The entries' errors cancel in the sum, except against the sink's share.
+                allowed += rows["mass_drift"] * np.fmax(1 - rows["right_mass"], 0.0)
             # A row with NaN has no sum to speak of, and its entries have been judged.
             mass_share = np.fmax(np.abs(rows["mass"] - rows["right_mass"]) / allowed, 0.0)
         return Ruling(case, np.maximum(rows["worst"], mass_share), mass_share), seen
@@ -104,6 +107,7 @@ class Judge:
             capped=capped,
             accumulates="add_to" in self.sources,
             rounds_logits=narrows or biased or capped or options.scale != 1 or options.temperature != 1,
+            has_sinks="sinks" in self.sources,
             has_rtol=self.tolerance.rtol is not None,
         )
 
