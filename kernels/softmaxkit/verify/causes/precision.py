@@ -94,8 +94,10 @@ def _on_grid(sample: Sample, dtype: DType) -> bool:
 
 
 def quantised(sample: Sample) -> Replays:
-    if sample.options.logarithm or sample.open_ended or not sample.seen.any() or not np.isfinite(sample.seen).all():
+    if sample.options.logarithm or sample.open_ended or not np.isfinite(sample.seen).all():
         return
+    if not ((sample.shares > 1) & (sample.seen > 0) & (sample.seen < 1)).any():
+        return  # 0 and 1 lie on every grid
     for levels in LEVELS:
         steps, right = np.round(sample.seen * levels), sample.right * levels
         wrapped = (steps == 0) & (right > levels - 1)

@@ -47,6 +47,8 @@ def match(replay: Replay) -> Match | None:
     """How well the replay gives every sampled row, failing or passing; None if it doesn't."""
     sample, expected = replay.sample, replay.sample.right if replay.expected is None else replay.expected
     if replay.allowed is not None:
+        if replay.expected is not None and _shares_within(sample.seen, sample.right, replay.allowed).max() <= 1:
+            return None  # the allowance explains the failure, not the fault
         return _matched(replay, _shares_within(sample.seen, expected, replay.allowed))
     if sample.open_ended:
         expected = fitting.anchored(sample, expected)

@@ -120,8 +120,8 @@ def _moved(
         glimpse = sample.part(slice(1))
     else:
         glimpse, sample = _first_entries(sample.part(slice(1)), GLIMPSE_ENTRIES), _first_entries(sample, MOST_ENTRIES)
-    # A result of one or two values, such as all zeros, is found again wherever one looks.
-    if match(replay(glimpse)) and len(np.unique((whole := replay(sample)).sample.seen)) > 2:
+    # One or two values, such as zeros, are found wherever one looks: the move must mend more than those.
+    if match(replay(glimpse)) and len(np.unique((whole := replay(sample)).sample.seen[sample.shares > 1])) > 2:
         yield whole
 
 
@@ -162,7 +162,7 @@ def _junk(sample: Sample) -> Replays:
     stops = evidence.last_passing_row is not None and evidence.last_passing_row < evidence.first_failing_row
     if stops and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(rows):
         summary = "values that have nothing to do with the input"
-        yield Replay(rows, summary, expected=rows.seen, allowed=np.ones(1), proof=Proof.PATTERN)
+        yield Replay(rows, summary, expected=rows.seen, allowed=np.zeros(1), proof=Proof.PATTERN)
 
 
 def _is_junk(rows: Sample) -> bool:
