@@ -106,7 +106,7 @@ def empty_rows(sample: Sample) -> Replays:
         value = np.log(fill) if sample.options.logarithm else fill
         summary = f"gave {'NaN' if name == 'nan' else name} on rows where nothing is kept"
         replay = _on_empty_rows(sample, np.asarray(value), summary, name)
-        is_policy = not sample.backward and not sample.empty[~sample.failing].any()
+        is_policy = not (sample.backward or sample.empty[~sample.failing].any() or "sinks" in sample.origin.sources)
         yield replay._replace(accept_with={"empty_rows": name}) if is_policy else replay
     yield _on_empty_rows(sample, np.where(sample.kept, np.nan, sample.nothing), "gave NaN on rows of -inf", "nan")
     if sample.backward:
@@ -134,7 +134,8 @@ def _unmasked_rows(sample: Sample) -> Replays:
 def _on_empty_rows(sample: Sample, values: Array, summary: str, result: str) -> Replay:
     """The fault touches no other row, and passing rows are right already."""
     failing = sample.part(sample.failing)
-    accept = {} if sample.empty.all() else {"empty_rows": "ignore"}  # comparing nothing is not a pass
+    # Comparing nothing is not a pass, and to the check a row with a sink is never empty.
+    accept = {} if sample.empty.all() or "sinks" in sample.origin.sources else {"empty_rows": "ignore"}
     expected = np.broadcast_to(values, sample.observed.shape)[sample.failing] + failing.wide("add_to")
     return Replay(failing, summary, {"result": result}, accept, expected, failing.rounding_of(expected))
 
