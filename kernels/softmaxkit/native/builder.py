@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 Term: TypeAlias = "Value | int | float"
+Place: TypeAlias = "list[str | Place]"  # lines of code, to which more can be added later
 
 
 class Type(NamedTuple):
@@ -91,8 +92,11 @@ class Value:
         return self.code.value(number, self.type)
 
     def view(self, element: str) -> "Value":
-        """The same bits as another element type."""
-        return self._convert("ptrtoint" if self.type == POINTER else "bitcast", element)
+        """The same bits as another element type. A vector's lanes change in number to fit."""
+        if self.type == POINTER:
+            return self._convert("ptrtoint", element)
+        target = Type(element, self.lanes * self.type.bits // Type(element).bits)
+        return self if target == self.type else self.code.emit(target, f"bitcast {self} to {target}")
 
     def bits(self) -> "Value":
         return self.view(f"i{self.type.bits}")
@@ -122,6 +126,9 @@ class Value:
     def part(self, start: int, count: int) -> "Value":
         """`count` lanes from `start` on. Those past the end are undefined."""
         return self.shuffle([index if index < self.lanes else -1 for index in range(start, start + count)])
+
+    def any(self) -> "Value":
+        return self.code.call(Type("i1"), f"llvm.vector.reduce.or.{self.type.suffix}", self)
 
     def lane(self, index: int) -> "Value":
         return self.code.emit(Type(self.type.element), f"extractelement {self}, i32 {index}")
@@ -214,13 +221,13 @@ class Function:
         self.name = name
         self.arguments = [Value(self, type, f"%argument{index}") for index, type in enumerate(parameters)]
         self.declarations: set[str] = set()
-        self._entry: list[str] = []
-        self._lines: list[str] = []
-        self._count = 0
+        self._body: Place = []
+        self._lines, self._count = self._body, 0
+        self.entry = self.here()
 
     def __str__(self) -> str:
         head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) #0 {{"
-        return "\n".join([head, *self._entry, *self._lines, "ret void", "}"])
+        return "\n".join([head, *_flatten(self._body), "ret void", "}"])
 
     def statement(self, text: str) -> None:
         self._lines.append(text)
@@ -242,7 +249,7 @@ class Function:
         return Value(self, Type(element, len(numbers)), f"<{listed}>")
 
     def allocate(self, type: Type) -> Value:
-        with self.at_entry():
+        with self.at(self.entry):
             return self.emit(POINTER, f"alloca {type}, align 16")
 
     def call(self, result: Type, callee: Value | str, *arguments: Value) -> Value:
@@ -257,10 +264,15 @@ class Function:
         self.statement(text)
         return Value(self, VOID, "")
 
+    def here(self) -> Place:
+        place: Place = []
+        self._lines.append(place)
+        return place
+
     @contextmanager
-    def at_entry(self) -> Iterator[None]:
-        """Emit straight-line code at the function's start, where every later use can see it."""
-        lines, self._lines = self._lines, self._entry
+    def at(self, place: Place) -> Iterator[None]:
+        """Emit straight-line code at an earlier place, such as ahead of a loop."""
+        lines, self._lines = self._lines, place
         yield
         self._lines = lines
 
@@ -307,6 +319,11 @@ class Function:
     def _continue_if(self, condition: Value, otherwise: str) -> None:
         following = self._label()
         self.statement(f"br {condition}, label %{following}, label %{otherwise}\n{following}:")
+
+
+def _flatten(place: Place) -> Iterator[str]:
+    for line in place:
+        yield from (line,) if isinstance(line, str) else _flatten(line)
 
 
 def _literal(number: float, type: Type) -> str:

@@ -66,7 +66,7 @@ class Context:
         if name not in self._loaded:
             is_address = name == "shared" or (name in self.walkers and self.walkers[name].dtype != "")
             type = POINTER if is_address else Type("double") if name in FLOAT_FIELDS else INDEX
-            with self.code.at_entry():
+            with self.code.at(self.code.entry):
                 value = (self.frame + 8 * self._frame_fields.index(name)).load(type)
                 self._loaded[name] = value.cast(self.element) if type.is_float else value
         return self._loaded[name]

@@ -17,7 +17,8 @@ def decode(raw: Value, dtype: str, element: str, target: Target) -> Value:
     if dtype in dtypes.INTEGERS:
         return raw.cast(element, signed=dtype.startswith("i"))
     if dtype == "bf16":
-        value = (raw.cast("i32", signed=False) << 16).view("float")
+        halves = [pick for lane in range(raw.lanes) for pick in (raw.lanes, lane)]
+        value = raw.shuffle(halves, raw.like(0)).view("float")
     elif dtype == "f16" and target.converts_f16:
         value = raw.view("half").cast("float")
     elif dtype in ELEMENTS:
@@ -46,7 +47,7 @@ def encode(value: Value, dtype: str, target: Target, plain_nans: bool) -> Value:
     if dtype == "bf16":
         # Ties round away from zero: as close as ties-to-even, in a third of the instructions.
         safe = value if plain_nans else select(value.equals(value), value, math.nan)
-        return ((safe.bits() + 0x8000) >> 16).cast("i16")
+        return (safe.bits() + 0x8000).view("i16").shuffle(range(1, 2 * value.lanes, 2))
     return value.cast("half").bits() if target.converts_f16 else _encode_f16(value)
 
 

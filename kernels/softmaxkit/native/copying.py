@@ -69,7 +69,7 @@ def straight(source: Array, target: Array, threads: int, streams: bool) -> Calla
     address, chunks = compiler.load(generate_straight, streams), source.nbytes // CHUNK_BYTES
     threads = max(1, min(threads, source.nbytes >> 16))
     claim = max(1, min(1024, chunks // (8 * threads)))
-    frame = struct.pack("8q", 0, chunks, threads, 0, 0, claim, source.ctypes.data, target.ctypes.data)
+    frame = struct.pack("9q", 0, chunks, threads, 0, 1, 0, claim, source.ctypes.data, target.ctypes.data)
 
     def run(source: Array = source) -> Array:
         pool.shared().run(address, frame, threads)
@@ -82,7 +82,7 @@ def generate_straight(streams: bool, target: Target) -> Function:
     code = Function("copy", POINTER, POINTER, POINTER, INDEX)
 
     def field(name: str) -> Value:
-        with code.at_entry():
+        with code.at(code.entry):
             return (code.arguments[0] + 8 * _STRAIGHT_FIELDS.index(name)).load(
                 POINTER if name in ("source", "target") else INDEX
             )

@@ -86,7 +86,8 @@ class Elementary:
 
     def shifted_exp(self, z: Value, shift: Shift) -> Value:
         """exp(z) times a factor that depends only on `shift`. z must not be far above the shift's peak."""
-        power, remainder = self._split(maximum(shift.floor, z - shift.base), shift.rounder)
+        based = z - shift.base if shift.base else z
+        power, remainder = self._split(maximum(shift.floor, based), shift.rounder)
         *lower, highest = self.polynomial
         return self._horner(remainder, lower, remainder + highest) * power
 

@@ -20,7 +20,18 @@ Named = dict[str, Value]
 HEADROOM = 32
 # The backward pass holds probabilities times 2 ** LIFT: a subnormal one times a gradient can be normal.
 LIFT = 14
-STASH_WRITERS = {"z": 0, "term": 1}  # the pass that first computes each value that may be kept
+# Not 0 for a row that is empty, holds NaN or has a huge peak. Others get the same bits in fewer steps.
+UNUSUAL = "unusual"
+
+
+class Stash(NamedTuple):
+    """Where a value may be kept for later passes. A term takes the place of its z."""
+
+    writer: int  # the pass that first has it
+    layer: int
+
+
+STASHES = {"z": Stash(0, 0), "term": Stash(1, 0), "y": Stash(0, 0), "dy": Stash(0, 1)}
 
 
 class Pass(NamedTuple):
@@ -69,14 +80,17 @@ def logit(at: "Patch") -> Value:
 def finish_peak(at: "Patch") -> Named:
     peak = maximum(at.load("sinks"), at.row("peak")) if at.formula.has_sinks else at.row("peak")
     top = select(peak.equals(-math.inf), 0.0, peak)  # an empty row's terms are then all 0
-    return {"top": top, **(at.math.shift(top, HEADROOM)._asdict() if at.math.precise else {})}
+    shift = at.math.shift(top, HEADROOM)
+    return {"top": top, UNUSUAL: at.constant(0.0) + shift.base, **shift._asdict()}
 
 
 def exponential(at: "Patch", value: Value) -> Value:
     """exp(value), times a factor that is the same all along the row."""
-    if at.math.precise:
-        return at.math.shifted_exp(value, Shift(*map(at.row, Shift._fields)))
-    return at.math.shifted_exp(value, at.math.fixed_shift(at.row("top"), HEADROOM))
+    return at.math.shifted_exp(value, Shift(0.0 if at.ordinary else at.row("base"), at.row("rounder"), at.row("floor")))
+
+
+def _with_mass(at: "Patch", mass: Value) -> Named:
+    return {"mass": mass, UNUSUAL: select(mass > 0.0, at.row(UNUSUAL) if at.formula.takes_logits else 0.0 * mass, 1.0)}
 
 
 def term(at: "Patch") -> Value:
@@ -88,7 +102,7 @@ def finish_total(at: "Patch") -> Named:
     divisor = select(total.equals(0.0), 1.0, total)
     inverse = 1.0 / divisor
     residue = at.math.multiply_add(-divisor, inverse, 1.0) * inverse
-    return {"mass": total, "divisor": divisor, "inverse": inverse, "residue": residue}
+    return _with_mass(at, total) | {"divisor": divisor, "inverse": inverse, "residue": residue}
 
 
 def softmax(at: "Patch") -> Value:
@@ -113,24 +127,32 @@ def finish_log(at: "Patch") -> Named:
         others = select(sink.equals(top), others, others + exponential(at, sink))
         winners = select(sink.equals(top), winners + 1.0, winners)
     mass, rest = others + winners, others / exponential(at, top) + (winners - 1.0)
-    return {"mass": mass, "log_total": select(mass.equals(0.0), 0.0, at.math.log1p(rest))}
+    return _with_mass(at, mass) | {"log_total": select(mass.equals(0.0), 0.0, at.math.log1p(rest))}
 
 
 def log_softmax(at: "Patch") -> Value:
     return (z(at) - at.row("top")) - at.row("log_total")
 
 
+def saved(at: "Patch") -> Value:
+    return at.remember("y", lambda: at.load("x"))
+
+
+def upstream(at: "Patch") -> Value:
+    return at.remember("dy", lambda: at.load("dy"))
+
+
 def summand(at: "Patch") -> Value:
     """What the backward pass sums over a row."""
     if at.formula.logarithm:
-        return at.where_kept(at.load("dy"), 0.0)
-    y = term(at) * at.row("inverse") if at.formula.takes_logits else at.load("x")
-    return at.where_kept(y * at.load("dy"), 0.0)
+        return at.where_kept(upstream(at), 0.0)
+    y = term(at) * at.row("inverse") if at.formula.takes_logits else saved(at)
+    return at.where_kept(y * upstream(at), 0.0)
 
 
 def saved_terms(at: "Patch") -> Named:
     """`live` has a bit set unless the saved output is that of an empty row."""
-    live = y = at.load("x")
+    live = y = saved(at)
     if at.formula.logarithm:
         live = (y.bits() ^ y.like(-math.inf).bits()).view(y.type.element)
     return {"sum": summand(at), "live": at.where_kept(live, 0.0)}
@@ -138,14 +160,14 @@ def saved_terms(at: "Patch") -> Named:
 
 def finish_saved(at: "Patch") -> Named:
     one = at.row("sum").like(1.0)
-    values = {"mass": select(at.row("live").bits().equals(0), 0.0, one)}
+    values = _with_mass(at, select(at.row("live").bits().equals(0), 0.0, one))
     if at.formula.logarithm:
         values["share"] = at.row("sum") / at.math.bounded_exp(one.like(0.0), LIFT)
     return values
 
 
 def gradient(at: "Patch") -> Value:
-    formula, dy = at.formula, at.load("dy")
+    formula, dy = at.formula, upstream(at)
     if formula.takes_logits:
         lifted = term(at) * (at.row("inverse") * 2.0**LIFT)
         if formula.logarithm:
@@ -153,9 +175,9 @@ def gradient(at: "Patch") -> Value:
         else:
             dz = lifted * ((dy - at.row("sum")) * 2.0**-LIFT)
     elif formula.logarithm:
-        dz = at.math.multiply_add(-at.math.bounded_exp(at.load("x"), LIFT), at.row("share"), dy)
+        dz = at.math.multiply_add(-at.math.bounded_exp(saved(at), LIFT), at.row("share"), dy)
     else:
-        dz = at.load("x") * (dy - at.row("sum"))
+        dz = saved(at) * (dy - at.row("sum"))
     if formula.scaled or formula.tempered:
         dz = dz * at.number("slope")
     if formula.capped:
@@ -170,8 +192,10 @@ def writing(result: Callable[["Patch"], Value]) -> Pass:
     def out(at: "Patch") -> Named:
         formula = at.formula
         dropped = -math.inf if formula.logarithm and not formula.backward else 0.0
-        value = at.constant(dropped) if at.all_dropped else at.where_kept(result(at), dropped)
-        if formula.backward or formula.fills_empty_rows:
+        value = at.constant(dropped) if at.all_dropped else result(at)
+        if not at.all_dropped and (formula.backward or not at.ordinary):  # forward, z = -inf has done it
+            value = at.where_kept(value, dropped)
+        if (formula.backward or formula.fills_empty_rows) and not at.ordinary:
             fill: Term = 0.0 if formula.backward else at.number("empty_fill")
             value = select(at.row("mass").equals(0.0), fill, value)
         if formula.accumulates:

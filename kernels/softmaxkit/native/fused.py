@@ -3,7 +3,7 @@
 from softmaxkit.native import units
 from softmaxkit.native.builder import Function, Value, Variable, select
 from softmaxkit.native.context import Context, Duty, Unit
-from softmaxkit.native.formulas import STASH_WRITERS
+from softmaxkit.native.formulas import STASHES
 from softmaxkit.native.pool import Claims
 from softmaxkit.native.target import Target
 from softmaxkit.native.variant import STATE_BYTES, Variant
@@ -14,7 +14,7 @@ STASH_START = MOST_PASSES * STATE_BYTES  # in a thread's scratch memory, after t
 
 def stash_copies(passes: int, stashed: tuple[str, ...]) -> int:
     """How many units of a pipeline hold a stash at once."""
-    return passes - min((STASH_WRITERS[name] for name in stashed), default=passes - 1)
+    return passes - min((STASHES[name].writer for name in stashed), default=passes - 1)
 
 
 def generate(variant: Variant, target: Target) -> Function:

@@ -1,5 +1,6 @@
 """The Python side of a compiled kernel: fills in a frame and calls it."""
 
+import ctypes
 import math
 import struct
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from softmaxkit.sources import Shape, allocate
 
 RECORD = np.dtype(f"V{RECORD_BYTES}")
 ENTRIES_PER_CALL = 1 << 27  # Python sees Ctrl-C only between calls
+# An array's address is its object's first field, by NumPy's C interface. `ctypes.data` takes longer than a small kernel.
+DATA_OFFSET, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 class Compiled:
@@ -32,25 +35,24 @@ class Compiled:
         self.ramps = list(problem.ramps.values())
         self.starts = [ramp.start for ramp in self.ramps]
         self.pack = struct.Struct(f"{len(CALL_FIELDS) + len(variant.walkers)}q").pack
-        self.claims = self.plan.units * (self.plan.blocks if variant.staged else 1)
-        self.batch = max(8 * self.threads, self.claims * ENTRIES_PER_CALL // problem.size)
+        claims = self.plan.units * (self.plan.blocks if variant.staged else 1)
+        batch = max(8 * self.threads, claims * ENTRIES_PER_CALL // problem.size)
+        self.batches = [(first, min(first + batch, claims)) for first in range(0, claims, batch)]
 
     def locate(self, arrays: Arrays, origin: Shape | None) -> list[int]:
         starts = self.starts if origin is None else [ramp.at(origin) for ramp in self.ramps]
-        return [arrays[name].ctypes.data for name in self.names] + starts
+        return [_pointer_at(id(arrays[name]) + DATA_OFFSET).value for name in self.names] + starts
 
-    def run(self, places: list[int], threads: int, stage: int = 0) -> None:
+    def run(self, places: list[int], threads: int, stage: int = 0, stages: int = 1) -> None:
         if threads > 1 and self.follows_affinity:
             threads = min(threads, system.usable_cores())
-        scratch, first = pool.scratch.address, 0
-        while first < self.claims:
-            last = min(first + self.batch, self.claims)
-            frame = self.pack(first, last, threads, stage, scratch + fused.STASH_START, *places) + self.plan.constants
-            if threads == 1:
+        scratch, constants = pool.scratch.address, self.plan.constants
+        for first, last in self.batches:
+            frame = self.pack(first, last, threads, stage, stages, scratch + fused.STASH_START, *places) + constants
+            if threads == stages == 1:
                 self.entry(frame, scratch, None, 0)
             else:
                 pool.shared().run(self.address, frame, threads)
-            first = last
 
 
 class Fused(Compiled):
@@ -68,18 +70,18 @@ class Staged(Compiled):
 
     def reduce(self, stage: int, arrays: Arrays, origin: Shape, totals: Array) -> Callable[[], None]:
         partials = np.empty(self.records, RECORD)
-        self.run(self.locate({**arrays, "totals": totals, "partials": partials}, origin), self.threads, stage)
+        self.run(self.locate({**arrays, "totals": totals, "partials": partials}, origin), self.threads, 2 * stage)
 
         def merge() -> None:
             # Merging reads no tensor, so it needn't keep the tile alive.
             places = self.locate(dict.fromkeys(self.names, partials) | {"totals": totals}, origin)
-            self.run(places, 1, self.passes + stage)
+            self.run(places, 1, 2 * stage + 1)
 
         return merge
 
     def apply(self, arrays: Arrays, origin: Shape, totals: Array) -> None:
         places = self.locate({**arrays, "totals": totals, "partials": totals}, origin)
-        self.run(places, self.threads, self.passes - 1)
+        self.run(places, self.threads, 2 * self.passes - 2)
 
 
 class Split(Staged):
@@ -94,10 +96,12 @@ class Split(Staged):
     def __call__(self, arrays: Arrays, origin: Shape | None = None) -> None:
         records = {"totals": self.fresh.copy("K"), "partials": np.empty(self.records, RECORD)}
         places = self.locate({**arrays, **records}, origin)
-        for stage in range(self.passes - 1):
+        stages = 2 * self.passes - 1
+        if len(self.batches) == 1:
+            self.run(places, self.threads, 0, stages)
+            return
+        for stage in range(stages):
             self.run(places, self.threads, stage)
-            self.run(places, 1, self.passes + stage)
-        self.run(places, self.threads, self.passes - 1)
 
 
 def fresh_totals(problem: Problem) -> Array:

@@ -8,29 +8,50 @@ from softmaxkit.native import conversions
 from softmaxkit.native.access import Access, Extent
 from softmaxkit.native.builder import Term, Type, Value, Variable, select
 from softmaxkit.native.context import Context, Cursor, Duty
-from softmaxkit.native.formulas import STASH_WRITERS, Named
+from softmaxkit.native.formulas import STASHES, UNUSUAL, Named
 from softmaxkit.native.variant import ramp_name
 
 PADDING = ramp_name("padding")
 
 
+class Rows:
+    """The values of a few rows. Each is loaded once, at the place where this is made, ahead of any loop."""
+
+    def __init__(self, context: Context, duty: Duty, first: Term, count: int) -> None:
+        self.context, self.duty, self.first, self.count = context, duty, first, count
+        self._place, self._values = context.code.here(), dict[tuple[str, int], Value]()
+
+    def spread(self, name: str, steps: int) -> Value:
+        if (name, steps) not in self._values:
+            with self.context.code.at(self._place):
+                address = self.context.field(self.duty.unit, name, self.first)
+                value = address.load(Type(self.context.element, self.count))
+                self._values[name, steps] = Extent(steps, self.count).spread(value, Extent(1, self.count))
+        return self._values[name, steps]
+
+    def are_ordinary(self) -> Value:
+        if not self.duty.number:
+            return self.context.code.value(1, Type("i1"))
+        return ~self.spread(UNUSUAL, 1).differs(0.0).any()
+
+
 class Patch:
     def __init__(
         self,
-        context: Context,
-        duty: Duty,
+        rows: Rows,
         cursor: Cursor,
         extent: Extent,
-        row: Term,
         stash: Value,
         *,
+        ordinary: bool = False,  # no row is unusual
         satisfied: tuple[str, ...] = (),  # ramps that are known to keep the whole patch
         all_dropped: bool = False,
         prefetches: bool = False,
         streams: bool = False,
     ) -> None:
-        self.context, self.duty, self.cursor, self.extent = context, duty, cursor, extent
-        self.first_row, self.stash, self.satisfied, self.all_dropped = row, stash, satisfied, all_dropped
+        self.context = context = rows.context
+        self.rows, self.duty, self.cursor, self.extent, self.stash = rows, rows.duty, cursor, extent, stash
+        self.ordinary, self.satisfied, self.all_dropped = ordinary, satisfied, all_dropped
         self.prefetches, self.streams = prefetches and context.variant.prefetches, streams
         self.formula, self.math = context.variant.formula, context.math
         self._type = Type(context.element, extent.lanes)
@@ -45,11 +66,7 @@ class Patch:
 
     def row(self, name: str) -> Value:
         """For each entry, its row's value of that name."""
-        rows = self.extent.rows
-        address = self.context.field(self.duty.unit, name, self.first_row)
-        return self._once(
-            name, lambda: self.extent.spread(address.load(self._type._replace(lanes=rows)), Extent(1, rows))
-        )
+        return self.rows.spread(name, self.extent.steps)
 
     def load(self, name: str) -> Value:
         dtype, context = self.context.walkers[name].dtype, self.context
@@ -59,15 +76,17 @@ class Patch:
         """A value that later passes take from the stash, if there is room for it, or else compute again."""
 
         def recall() -> Value:
-            if name not in self.context.variant.stashed:
+            variant, (writer, layer) = self.context.variant, STASHES[name]
+            if name not in variant.stashed:
                 return compute()
-            if self.duty.number > STASH_WRITERS[name]:
-                return self.stash.load(self._type)
+            address = self.stash + layer * self.context["stash_layer"]
+            if self.duty.number > writer:
+                return self.load("out") if variant.stashes_in_out else address.load(self._type)
             value = compute()
-            self.stash.store(value)
+            (self._write if variant.stashes_in_out else address.store)(value)
             return value
 
-        return self._once(name, recall)
+        return self._once(f"remembered {name}", recall)
 
     def where_kept(self, value: Value, otherwise: float) -> Value:
         return value if self._kept is None else select(self._kept, value, otherwise)
@@ -112,17 +131,20 @@ class Patch:
     def _read(self, name: str, decode: Callable[[Value], Value]) -> Value:
         def read() -> Value:
             access = Access(self.context, name, self.cursor[name], self.extent)
-            if self.prefetches and self.context.first_readers.setdefault(name, self.duty.number) == self.duty.number:
+            if self.prefetches and self._is_first_with(name):
                 access.prefetch(writing=False)
             return access.load(decode)
 
         return self._once(name, read)
 
+    def _is_first_with(self, name: str) -> bool:
+        return self.context.first_readers.setdefault(name, self.duty.number) == self.duty.number
+
     def _write(self, value: Value) -> None:
         walkers, target = self.context.walkers, self.context.target
         plain_nans = not any(walker.dtype in ("f16", "f32", "f64") for walker in walkers.values())
         access = Access(self.context, "out", self.cursor["out"], self.extent)
-        if self.prefetches and not self.context.variant.streams:
+        if self.prefetches and not self.context.variant.streams and self._is_first_with("out"):
             access.prefetch(writing=True)
         access.store(conversions.encode(value, walkers["out"].dtype, target, plain_nans), self.streams)
 

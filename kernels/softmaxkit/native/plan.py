@@ -35,16 +35,20 @@ class Thresholds(NamedTuple):
 
 
 THRESHOLDS: dict[Pattern, Thresholds] = {
-    "rows": Thresholds(8 * KIB, 1, 2 * MIB, 2 * MIB, 12 * MIB, 1 * KIB),
+    "rows": Thresholds(4 * KIB, 1, 2 * MIB, 128 * KIB, 12 * MIB, 1 * KIB),
     "short": Thresholds(8 * KIB, 16, 2 * MIB, math.inf, math.inf, 0),
-    "columns": Thresholds(64 * KIB, 64, 512 * KIB, 2 * MIB, 12 * MIB, 16 * KIB),
+    "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 16 * KIB),
 }
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
 LEAST_UNITS_PER_THREAD = 4  # with fewer, threads share rows
 LEAST_SHARED_BLOCK = 256  # steps
 CLAIM_ENTRIES = 65_536
-PREFETCH_BYTES = 2 * KIB
+PREFETCH_BYTES = 8 * KIB
+CACHED_BYTES = 16 * MIB  # a tensor of this size stays in the last cache from pass to pass
+NEAR_STRIP_BYTES = 128 * KIB
+ALIASING_BYTES = 4 * KIB  # addresses this far apart compete for one set of the first cache
 STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
+STASH_IN_OUT_FROM = 128 * KIB  # of a row
 
 
 class Plan(NamedTuple):
@@ -104,6 +108,7 @@ class Planner:
         self.unit_extents[self.lane_axis] = -(-(self.rows + slack) // self.capacity)
         self.units = math.prod(self.unit_extents)
         self.pipelined = self._pipelines()
+        self.stashes_in_out = whole and self._stashes_in_out()
         self.stashed = self._stashed() if whole else ()
 
     @property
@@ -136,13 +141,21 @@ class Planner:
         """The rows in a unit."""
         if self.interleaved > 1:
             return self.interleaved
-        least = self.thresholds.least_rows
+        least = self._strip() if self.pattern == "columns" else self.thresholds.least_rows
         fitting = self.thresholds.unit_bytes // (self.length * self.size)
-        if self.pattern == "columns" and 2 * least * self.length * self.size > STASH_BYTES:
-            fitting = MOST_ROWS  # nothing stays in the cache anyway, and wide strips read faster
-        elif self.threads > 1:
+        if self.threads > 1:
             fitting = min(fitting, self.problem.size // (self.length * self.threads * LEAST_UNITS_PER_THREAD))
         return max(least, min(fitting, MOST_ROWS, self.rows + least - 1) // least * least)
+
+    def _strip(self) -> int:
+        """The least rows in a strip of columns: narrow ones stay in a near cache, and wide ones read faster."""
+        least, cached = self.thresholds.least_rows, self.out_bytes <= CACHED_BYTES
+        held = least * self.length * self.size
+        if held > (NEAR_STRIP_BYTES if cached else STASH_BYTES // 8):
+            return min(MOST_ROWS, -(-self.rows // least) * least)
+        if cached or held <= self.thresholds.unit_bytes:
+            return least
+        return 4 * least if self.rows <= 4 * least else 2 * least
 
     def _streams(self) -> bool:
         size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
@@ -171,20 +184,38 @@ class Planner:
     def _stash_block(self) -> int:
         return self._stash_row() * (self.block if self.pattern == "columns" else self.capacity)
 
+    def _stashes_in_out(self) -> bool:
+        """A second copy of a long row would crowd the cache."""
+        fits = self.problem.out_dtype == self.problem.compute_dtype and not (self.formula.backward or self.streams)
+        return fits and self.pattern == "rows" and self.length * self.size >= STASH_IN_OUT_FROM
+
     def _stashed(self) -> tuple[str, ...]:
-        """Terms are worth keeping, and so are logits that take more than a load to get again."""
+        """What later passes get from a compact copy, if the copies fit the cache."""
+        names = self._worth_keeping()
+        copies = stash_copies(len(formulas.passes(self.formula)), names) if self.pipelined else 1
+        needed = self._stash_unit(names) * (self.units if self.staged else copies)
+        return names if needed <= STASH_BYTES or self.stashes_in_out else ()
+
+    def _worth_keeping(self) -> tuple[str, ...]:
+        """Terms, and inputs that take more than a load to get again."""
         formula, x = self.formula, self.problem.operands["x"]
+        step = _stride(x.strides, self.arrangement.run_axes)
+        if self.pattern == "columns":
+            held = self._stash_block() * self.blocks
+            if held > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES:
+                return ()
+            direct = not formula.takes_logits and (step % ALIASING_BYTES > 0 or held > self.thresholds.unit_bytes)
+        else:
+            direct = self.pattern == "rows" and step == self.interleaved * x.dtype.itemsize
+        direct = direct and x.dtype in dtypes.OUTPUTS.values()
         if not formula.takes_logits:
-            return ()
-        direct = (
-            self.pattern == "rows"
-            and _stride(x.strides, self.arrangement.run_axes) == self.interleaved * x.dtype.itemsize
-        )
-        cheap = direct and x.dtype in dtypes.OUTPUTS.values() and not formula.saturates and "mask" not in self.strides
-        names = ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.logarithm)
-        copies = stash_copies(len(formulas.passes(formula)), names) if self.pipelined else 1
-        needed = self._stash_block() * self.blocks * (self.units if self.staged else copies)
-        return names if needed <= STASH_BYTES else ()
+            return () if direct else ("y", "dy")
+        cheap = direct and not formula.saturates and "mask" not in self.strides
+        return ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.logarithm)
+
+    def _stash_unit(self, names: tuple[str, ...]) -> int:
+        layers = 1 + max((formulas.STASHES[name].layer for name in names), default=0)
+        return self._stash_block() * self.blocks * layers
 
     def _variant(self) -> Variant:
         whole = self.problem.parent or self.problem
@@ -199,6 +230,7 @@ class Planner:
             segment_axes=len(self.arrangement.segment_axes),
             blocked=self.blocks > 1 or self.staged,
             stashed=self.stashed,
+            stashes_in_out=self.stashes_in_out,
             pipelined=self.pipelined,
             staged=self.staged,
             prefetches=self.out_bytes >= self.thresholds.prefetch_from,
@@ -234,7 +266,8 @@ class Planner:
             "blocks": self.blocks,
             "stash_row": self._stash_row(),
             "stash_block": self._stash_block(),
-            "stash_unit": self._stash_block() * self.blocks,
+            "stash_layer": self._stash_block() * self.blocks,
+            "stash_unit": self._stash_unit(self.stashed),
             "partials_block": math.prod(self.problem.row_shape) * RECORD_BYTES,
         }
         numbers |= {f"unit{position}": length for position, length in enumerate(self.unit_extents)}
@@ -250,7 +283,8 @@ class Planner:
     def _ahead(self, step: int, lane: int) -> int:
         """How far ahead of a walker to prefetch."""
         if self.pattern != "columns":
-            return PREFETCH_BYTES
+            # A whole number of rows ahead, the entries that a causal mask keeps are much the same.
+            return PREFETCH_BYTES // lane * lane if 0 < lane <= PREFETCH_BYTES else PREFETCH_BYTES
         strip = min(self.capacity, self.rows) * abs(lane)
         if self.length * strip <= 2 * self.thresholds.unit_bytes and self.rows > self.capacity:
             return self.capacity * lane

@@ -83,6 +83,7 @@ def _frame_field(frame: Value, name: str) -> Value:
 
 
 def generate_launch(settings: None, target: Target) -> Function:
+    """Runs the frame's `stages` from its `stage` on, which it changes. Odd ones are for one thread."""
     code = Function("launch", POINTER, POINTER, POINTER, POINTER)
     frame, scratch, pool, kernel = code.arguments
 
@@ -93,9 +94,13 @@ def generate_launch(settings: None, target: Target) -> Function:
         _open_job(pool, kernel, frame)
         code.call(VOID, kernel, frame, scratch, pool + SEATS, code.value(0))
         _close_job(pool, target)
-        _atomic("xchg", pool + BUSY, 0)
 
-    code.either(_atomic("xchg", pool + BUSY, 1).equals(0), together, alone)
+    has_pool, first = _atomic("xchg", pool + BUSY, 1).equals(0), _frame_field(frame, "stage")
+    with code.loop(first, first + _frame_field(frame, "stages")) as stage:
+        (frame + 8 * CALL_FIELDS.index("stage")).store(stage)
+        code.either(has_pool & (stage % 2).equals(0), together, alone)
+    with code.when(has_pool):
+        _atomic("xchg", pool + BUSY, 0)
     return code
 
 

@@ -7,7 +7,7 @@ from softmaxkit.native import conversions
 from softmaxkit.native.access import Access, Extent, prefetch
 from softmaxkit.native.builder import Value, Variable, clamp, maximum, minimum, select
 from softmaxkit.native.context import Block, Context, Duty
-from softmaxkit.native.patch import PADDING, Accumulators, Patch
+from softmaxkit.native.patch import PADDING, Accumulators, Patch, Rows
 from softmaxkit.native.variant import LINE_BYTES, STEPS, ramp_name
 
 
@@ -25,10 +25,10 @@ def sweep(context: Context, duties: list[Duty]) -> None:
         spans = [Span(context, duty, block, row) for duty in duties]
         shared = code.value(0)
         if len(spans) > 1:
-            shared = reduce(minimum, (span.stop - span.start for span in spans))
+            shared = reduce(minimum, (select(span.values.are_ordinary(), span.stop - span.start, 0) for span in spans))
             with code.loop(0, shared, spans[0].wide) as step:
                 for span in spans:
-                    span.do_wide(span.start + step)
+                    span.do_wide(span.start + step, ordinary=True)
         for span in spans:
             span.complete(shared)
 
@@ -44,6 +44,7 @@ class Span:
         self.length = select(exists, block.length, 0)
         self.cursor = context.advance(duty.unit.cursor, block, row=select(exists, row, 0))
         self.stash = duty.unit.stash + block.number * context["stash_block"] + row * context["stash_row"]
+        self.values = Rows(context, duty, row, self.rows)
         self.bounds = self._bounding_ramps()
         self.low, self.high = self._kept_range()
         self.streams = context.variant.streams and context.is_last(duty)
@@ -53,9 +54,9 @@ class Span:
         if self.streams:
             self._prefetch_edges()
 
-    def do_wide(self, step: Value) -> None:
+    def do_wide(self, step: Value, ordinary: bool = False) -> None:
         extent = Extent(self.wide, self.rows)
-        patch = self._patch(step, extent, satisfied=self.bounds, prefetches=True, streams=self.streams)
+        patch = self._patch(step, extent, self.bounds, ordinary=ordinary, prefetches=True, streams=self.streams)
         self.accumulators.add(patch.work())
 
     def complete(self, done: Value) -> None:
@@ -75,7 +76,7 @@ class Span:
         context = self.context
         cursor = {name: start + context.strides(name)[0] * step for name, start in self.cursor.items()}
         stash = self.stash + step * (self.rows * context.size)
-        return Patch(context, self.duty, cursor, extent, self.row, stash, satisfied=satisfied, **manner)
+        return Patch(self.values, cursor, extent, stash, satisfied=satisfied, **manner)
 
     def _bounding_ramps(self) -> tuple[str, ...]:
         """The ramps that keep one range of steps, so that loops can leave the rest out."""

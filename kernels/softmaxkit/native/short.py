@@ -1,32 +1,33 @@
 """Short rows: one row in each lane, brought there by transposing shuffles."""
 
+from functools import partial
+
 from softmaxkit.native.access import Extent
-from softmaxkit.native.builder import Term, Value
+from softmaxkit.native.builder import Term, Value, minimum
 from softmaxkit.native.context import Block, Context, Duty
-from softmaxkit.native.patch import Accumulators, Patch
+from softmaxkit.native.patch import Accumulators, Patch, Rows
 from softmaxkit.native.variant import STEPS
 
 
 def sweep(context: Context, duties: list[Duty]) -> None:
     for duty in duties:
-        count = duty.unit.rows
-        whole = count & -context.lanes
-        with context.blocks() as block:
-            with context.code.loop(0, whole, context.lanes) as row:
-                _do_rows(context, duty, block, row, None)
-            with context.code.when(whole < count):
-                _do_rows(context, duty, block, whole, count - whole)
+        with context.blocks() as block, context.code.loop(0, duty.unit.rows, context.lanes) as row:
+            live = minimum(context.lanes, duty.unit.rows - row)
+            usual = live.equals(context.lanes) & Rows(context, duty, row, context.lanes).are_ordinary()
+            do_rows = partial(_do_rows, context, duty, block, row)
+            context.code.either(usual, partial(do_rows, None), partial(do_rows, live))
 
 
 def _do_rows(context: Context, duty: Duty, block: Block, row: Value, live_rows: Value | None) -> None:
-    accumulators = Accumulators(context, duty, context.lanes)
+    """Without `live_rows`, a whole vector of ordinary rows."""
+    accumulators, rows = Accumulators(context, duty, context.lanes), Rows(context, duty, row, context.lanes)
     stash = duty.unit.stash + block.number * context["stash_block"] + row * context["stash_row"]
 
     def do_patch(step: Term, steps: int) -> None:
         cursor = context.advance(duty.unit.cursor, block, step, row)
         extent = Extent(steps, context.lanes, live_rows=live_rows)
         kept = stash + step * (context.lanes * context.size)
-        accumulators.add(Patch(context, duty, cursor, extent, row, kept, prefetches=True).work())
+        accumulators.add(Patch(rows, cursor, extent, kept, ordinary=extent.whole, prefetches=True).work())
 
     whole = block.length & -STEPS
     with context.code.loop(0, whole, STEPS) as step:

@@ -1,7 +1,7 @@
 """The staged schedule: one pass at a time, a block to each claim, with totals in memory between passes.
 
 It serves rows that are split over threads or over tiles. Blocks and their merge order are those of the fused
-schedule, so the bits are too. Stage p does pass p, and stage `passes + p` merges that pass's partial results.
+schedule, so the bits are too. Stage 2p does pass p, and stage 2p + 1 merges that pass's partial results.
 """
 
 from softmaxkit.native import formulas, units
@@ -32,14 +32,14 @@ def generate(variant: Variant, target: Target) -> Function:
             context["shared"] + number * context["stash_unit"],
         )
         for duty in (Duty(number, unit) for number in range(count)):
-            with code.when(stage.equals(duty.number)):
+            with code.when(stage.equals(2 * duty.number)):
                 units.sweep(context, [duty])
                 _save_partials(context, duty, context.only_block)
             if not context.is_last(duty):
-                with code.when((stage > duty.number) & (stage < count)):
+                with code.when((stage > 2 * duty.number) & (stage % 2).equals(0)):
                     _restore_totals(context, duty)
                     units.finish(context, duty)
-                with code.when(stage.equals(count + duty.number)):
+                with code.when(stage.equals(2 * duty.number + 1)):
                     _merge(context, duty, context.only_block)
     return code
 

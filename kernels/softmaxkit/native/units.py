@@ -7,7 +7,7 @@ from softmaxkit.native import columns, rows, short
 from softmaxkit.native.access import Extent
 from softmaxkit.native.builder import VOID, Type, Value, clamp, minimum
 from softmaxkit.native.context import Block, Context, Cursor, Duty
-from softmaxkit.native.patch import Patch
+from softmaxkit.native.patch import Patch, Rows
 from softmaxkit.native.variant import LINE_BYTES
 
 SWEEPS = {"rows": rows.sweep, "short": short.sweep, "columns": columns.sweep}
@@ -40,7 +40,7 @@ def finish(context: Context, duty: Duty) -> None:
     with context.code.loop(0, unit.rows, lanes) as row:
         cursor = context.advance(unit.cursor, Block(row, row, {}), row=row)
         extent = Extent(1, lanes, live_rows=minimum(lanes, unit.rows - row))
-        patch = Patch(context, duty, cursor, extent, row, unit.stash)
+        patch = Patch(Rows(context, duty, row, lanes), cursor, extent, unit.stash)
         for name, value in context.passes[duty.number].finish(patch).items():
             context.field(unit, name, row).store(value)
 

@@ -12,7 +12,7 @@ STATE_BYTES = 24 * FIELD_BYTES
 RECORD_BYTES = 64  # a row's totals between stages: four reductions, each with its carry
 
 # A frame starts with these, then holds where each walker starts, and then the constants.
-CALL_FIELDS = ("first", "last", "threads", "stage", "shared")
+CALL_FIELDS = ("first", "last", "threads", "stage", "stages", "shared")
 FLOAT_FIELDS = ("scale", "softcap", "inverse_softcap", "inverse_temperature", "slope", "empty_fill")
 
 
@@ -57,6 +57,7 @@ class Variant(NamedTuple):
     segment_axes: int  # reduced axes beyond the run
     blocked: bool
     stashed: tuple[str, ...]
+    stashes_in_out: bool
     pipelined: bool
     staged: bool
     prefetches: bool
@@ -67,7 +68,7 @@ class Variant(NamedTuple):
         axes = [f"unit{axis}" for axis in range(self.unit_axes)]
         axes += [f"segment{axis}" for axis in range(self.segment_axes)]
         fields = ["claim", "rows", "capacity", "run", "block", "blocks_per_run", "blocks", *axes]
-        fields += ["stash_row", "stash_block", "stash_unit", "partials_block"]
+        fields += ["stash_row", "stash_block", "stash_layer", "stash_unit", "partials_block"]
         return fields + [
             f"{walker.name}.{axis}" for walker in self.walkers for axis in ("step", "lane", "ahead", *axes)
         ]
