@@ -6,7 +6,7 @@ A patch is one vector of `steps` x `rows` lanes, with rows fastest.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from softmaxkit.native.builder import VOID, Type, Value, Variable, concatenate, intrinsic
+from softmaxkit.native.builder import VOID, Type, Value, Variable, clamp, concatenate, intrinsic
 from softmaxkit.native.context import Context
 from softmaxkit.native.variant import LINE_BYTES, STEPS
 
@@ -79,7 +79,10 @@ class Access:
         if self.stored.whole:
             self._store_whole(raw, streams)
         else:
-            self.code.either(self._is_whole(), lambda: self._store_whole(raw, False), lambda: self._store_part(raw))
+            held = Variable(raw)
+            self.code.either(
+                self._is_whole(), lambda: self._store_whole(held.get(), False), lambda: self._store_part(held.get())
+            )
 
     def prefetch(self, writing: bool) -> None:
         """Ask for the lines that this walker will reach soon."""
@@ -140,19 +143,37 @@ class Access:
         return buffer.load(type)
 
     def _store_part(self, raw: Value) -> None:
+        if self._masks_natively() and self.context.variant.streams and self.stored.live_steps:
+            self._store_within_line(raw, self.stored.live_steps)
+            return
         if self._masks_natively():
             for number, (address, live) in enumerate(self._masked_pieces()):
                 piece = raw.part(number * self.piece, self.piece)
-                self.code.call(VOID, f"llvm.masked.store.{piece.type.suffix}.p0", piece, address, live)
+                _store_masked(piece, address, live)
             return
         buffer = self.code.allocate(raw.type)
         buffer.store(raw)
         self._for_live_lanes(buffer, lambda lane, entry: entry.store(lane.load(Type(self.element))))
 
+    def _store_within_line(self, raw: Value, live: Value) -> None:
+        """Even its masked lanes would pull the next line, which is being streamed, into the cache."""
+        size, lanes = self.walker.size, raw.lanes
+        beyond = self.address.view("i64") % LINE_BYTES + (lanes * size - LINE_BYTES)
+        shift = clamp(beyond, 0, (lanes - live) * size) // size
+        buffer = self.code.allocate(Type(self.element, 2 * lanes)) + lanes * size
+        buffer.store(raw)
+        steps = self.code.vector(range(lanes), "i32") - shift.cast("i32")
+        back = shift * -size
+        _store_masked((buffer + back).load(raw.type), self.address + back, (steps >= 0) & (steps < live.cast("i32")))
+
     def _for_live_lanes(self, buffer: Value, move: Callable[[Value, Value], None]) -> None:
         steps, rows, live_steps, live_rows = self.stored
         with self.code.loop(0, live_steps or steps) as step, self.code.loop(0, live_rows or rows) as row:
             move(buffer + (step * rows + row) * self.walker.size, self._at(step, row))
+
+
+def _store_masked(piece: Value, address: Value, live: Value) -> None:
+    address.code.call(VOID, f"llvm.masked.store.{piece.type.suffix}.p0", piece, address, live)
 
 
 def prefetch(address: Value, writing: bool) -> None:

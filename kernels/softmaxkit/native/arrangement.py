@@ -10,7 +10,7 @@ from softmaxkit.sources import Shape
 
 Strides = dict[str, Shape]
 
-LONGEST_SHORT_ROW = 40  # beyond this, a horizontal sum per row costs less than transposing
+LEAST_ROW_VECTORS = 7  # from here on, a horizontal sum per row costs less than transposing
 MOST_INTERLEAVED = 15
 LEAST_INTERLEAVED_ENTRIES = 128  # fewer don't repay a unit's fixed cost
 BLOCK_STEPS: dict[Pattern, int] = {"rows": 16384, "short": 16384, "columns": 512}
@@ -65,7 +65,7 @@ def arrange(problem: Problem, lanes: int) -> Arrangement:
 def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: int) -> tuple[Pattern, Shape]:
     steps = extent(run, problem.shape)
     if not inside:
-        return ("short" if steps <= LONGEST_SHORT_ROW else "rows"), ()
+        return ("short" if steps < LEAST_ROW_VECTORS * lanes else "rows"), ()
     width, x = extent(inside[-1], problem.shape), problem.operands["x"]
     dense = len(inside) == 1 and x.strides[run[-1]] == width * x.strides[inside[-1][-1]]
     if dense and width <= MOST_INTERLEAVED and width * steps >= LEAST_INTERLEAVED_ENTRIES:

@@ -203,15 +203,23 @@ class Variable:
     """A value that loops and branches may change."""
 
     def __init__(self, initial: Value) -> None:
-        self.type = initial.type
-        self.address = initial.code.allocate(initial.type)
+        self.type, self.code = initial.type, initial.code
+        self.slots = [(self.code.allocate(piece.type), piece.type) for piece in self._pieces(initial)]
         self.set(initial)
 
     def get(self) -> Value:
-        return self.address.load(self.type)
+        pieces = [address.load(type) for address, type in self.slots]
+        return concatenate(pieces) if self.type.lanes else pieces[0]
 
     def set(self, value: Term) -> None:
-        self.address.store(self.address.code.value(value, self.type))
+        for (address, _), piece in zip(self.slots, self._pieces(self.code.value(value, self.type)), strict=True):
+            address.store(piece)
+
+    @staticmethod
+    def _pieces(value: Value) -> list[Value]:
+        """LLVM takes a vector across a branch lane by lane, unless its length is a power of two."""
+        lanes = value.lanes & -value.lanes
+        return [value] if lanes == value.lanes else [value.part(first, lanes) for first in range(0, value.lanes, lanes)]
 
 
 class Function:

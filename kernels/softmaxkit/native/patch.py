@@ -19,15 +19,15 @@ class Rows:
 
     def __init__(self, context: Context, duty: Duty, first: Term, count: int) -> None:
         self.context, self.duty, self.first, self.count = context, duty, first, count
-        self._place, self._values = context.code.here(), dict[tuple[str, int], Value]()
+        self._place, self._values = context.code.here(), dict[tuple[str, int], Variable]()
 
     def spread(self, name: str, steps: int) -> Value:
         if (name, steps) not in self._values:
             with self.context.code.at(self._place):
                 address = self.context.field(self.duty.unit, name, self.first)
                 value = address.load(Type(self.context.element, self.count))
-                self._values[name, steps] = Extent(steps, self.count).spread(value, Extent(1, self.count))
-        return self._values[name, steps]
+                self._values[name, steps] = Variable(Extent(steps, self.count).spread(value, Extent(1, self.count)))
+        return self._values[name, steps].get()
 
     def are_ordinary(self) -> Value:
         if not self.duty.number:

@@ -35,8 +35,8 @@ class Thresholds(NamedTuple):
 
 
 THRESHOLDS: dict[Pattern, Thresholds] = {
-    "rows": Thresholds(4 * KIB, 1, 2 * MIB, 128 * KIB, 12 * MIB, 1 * KIB),
-    "short": Thresholds(8 * KIB, 16, 2 * MIB, math.inf, math.inf, 0),
+    "rows": Thresholds(4 * KIB, 1, 8 * MIB, 128 * KIB, 20 * MIB, 1 * KIB),
+    "short": Thresholds(8 * KIB, 16, 8 * MIB, math.inf, math.inf, 0),
     "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 16 * KIB),
 }
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
@@ -46,6 +46,7 @@ CLAIM_ENTRIES = 65_536
 PREFETCH_BYTES = 8 * KIB
 CACHED_BYTES = 16 * MIB  # a tensor of this size stays in the last cache from pass to pass
 NEAR_STRIP_BYTES = 128 * KIB
+NEAR_STASH_BYTES = 512 * KIB  # beyond this, fetching a term takes longer than an exponential
 ALIASING_BYTES = 4 * KIB  # addresses this far apart compete for one set of the first cache
 STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
 STASH_IN_OUT_FROM = 128 * KIB  # of a row
@@ -194,7 +195,8 @@ class Planner:
         names = self._worth_keeping()
         copies = stash_copies(len(formulas.passes(self.formula)), names) if self.pipelined else 1
         needed = self._stash_unit(names) * (self.units if self.staged else copies)
-        return names if needed <= STASH_BYTES or self.stashes_in_out else ()
+        redone_cheaply = names == ("term",) and self.pipelined and self.formula.compute == "f32"
+        return names if needed <= (NEAR_STASH_BYTES if redone_cheaply else STASH_BYTES) or self.stashes_in_out else ()
 
     def _worth_keeping(self) -> tuple[str, ...]:
         """Terms, and inputs that take more than a load to get again."""

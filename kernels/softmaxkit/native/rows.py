@@ -1,7 +1,9 @@
 """Rows: vectors lie along a row, or along a few rows that interleave because the inner axis is thin."""
 
 import math
-from functools import reduce
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
 
 from softmaxkit.native import conversions
 from softmaxkit.native.access import Access, Extent, prefetch
@@ -23,14 +25,27 @@ def sweep(context: Context, duties: list[Duty]) -> None:
     code, rows = context.code, reduce(maximum, (duty.unit.rows for duty in duties))
     with code.loop(0, rows, context.variant.interleaved) as row, context.blocks() as block:
         spans = [Span(context, duty, block, row) for duty in duties]
-        shared = code.value(0)
-        if len(spans) > 1:
-            shared = reduce(minimum, (select(span.values.are_ordinary(), span.stop - span.start, 0) for span in spans))
-            with code.loop(0, shared, spans[0].wide) as step:
-                for span in spans:
-                    span.do_wide(span.start + step, ordinary=True)
+        shared = _share(spans) if len(spans) > 1 else code.value(0)
         for span in spans:
             span.complete(shared)
+
+
+def _share(spans: list["Span"]) -> Value:
+    """Do the steps that all spans have, if their rows are ordinary. Returns how many that is."""
+    code, first = spans[0].code, spans[0]
+    ordinary = reduce(operator.and_, (span.values.are_ordinary() for span in spans))
+    wide = select(ordinary, reduce(minimum, (span.stop - span.start for span in spans)), 0)
+    with code.loop(0, wide, first.wide) as step:
+        for span in spans:
+            span.do_wide(span.start + step, ordinary=True)
+    if first.bounds or first.context.variant.streams:
+        return wide
+    whole = select(ordinary, reduce(minimum, (span.length for span in spans)), 0)
+    with code.loop(wide, whole, first.narrow) as step:
+        live = minimum(first.narrow, whole - step)
+        for span in spans:
+            span.do_narrow(step, live, ordinary=True)
+    return whole
 
 
 class Span:
@@ -52,23 +67,27 @@ class Span:
         self.stop = self.start + ((self.high - self.start) & -self.wide)
         self.accumulators = Accumulators(context, duty, self.narrow * self.rows)
         if self.streams:
-            self._prefetch_edges()
+            self._prefetch_edge()
 
     def do_wide(self, step: Value, ordinary: bool = False) -> None:
         extent = Extent(self.wide, self.rows)
         patch = self._patch(step, extent, self.bounds, ordinary=ordinary, prefetches=True, streams=self.streams)
         self.accumulators.add(patch.work())
 
+    def do_narrow(self, step: Value, live: Value, ordinary: bool = False) -> None:
+        extent = Extent(self.narrow, self.rows, live_steps=live)
+        self.accumulators.add(self._patch(step, extent, self.bounds, ordinary=ordinary, prefetches=True).work())
+
     def complete(self, done: Value) -> None:
-        """Do all that is left after the first `done` steps of wide patches."""
+        """Do all that is left after the first `done` steps from `start`."""
         with self.code.loop(self.start + done, self.stop, self.wide) as step:
             self.do_wide(step)
+        tail = maximum(self.stop, self.start + done)
         if self.context.is_last(self.duty):
-            self._write_edges()
+            self._write_edges(tail)
             return
-        with self.code.loop(self.stop, self.high, self.narrow) as step:
-            extent = Extent(self.narrow, self.rows, live_steps=minimum(self.narrow, self.high - step))
-            self.accumulators.add(self._patch(step, extent, satisfied=self.bounds).work())
+        with self.code.loop(tail, self.high, self.narrow) as step:
+            self.do_narrow(step, minimum(self.narrow, self.high - step))
         for name, result in self.accumulators.results(self.rows).items():
             self.context.record(self.duty, name, self.block, self.row, result)
 
@@ -106,27 +125,32 @@ class Span:
         gap = -(self.cursor["out"].view("i64") + step * size) & (LINE_BYTES - 1)
         return select((gap % size).equals(0), step + gap // size, self.length)
 
-    def _prefetch_edges(self) -> None:
-        """The lines at the edges get ordinary stores, which would stall the streaming ones behind them."""
-        size = self.context.walkers["out"].size
-        for line in range(0, self.wide * size, LINE_BYTES):
-            prefetch(self.cursor["out"] + self.stop * size + line, writing=True)
-        prefetch(self.cursor["out"] + (self.length - 1) * size, writing=True)
+    def _prefetch_edge(self) -> None:
+        """A line that two rows share gets ordinary stores, which would stall the streaming ones behind them."""
+        end = self.cursor["out"] + self.length * self.context.walkers["out"].size
+        end = end + select(self.context["out.ahead"] > self.context["out.lane"], self.context["out.ahead"], 0)
+        prefetch(select((end.view("i64") % LINE_BYTES).equals(0), self.stash, end), writing=True)
 
-    def _write_edges(self) -> None:
-        """Write the steps before `start` and from `stop` on."""
+    def _write_edges(self, tail: Value) -> None:
+        """Write the steps before `start` and from `tail` on."""
         leads = self.streams or any(self.context.walkers[name].step == -1 for name in self.bounds)
-        position = Variable(self.code.value(0) if leads else self.stop)
+        position = Variable(self.code.value(0) if leads else tail)
         with self.code.repeat() as require:
-            step = select(position.get().equals(self.start), self.stop, position.get())
+            step = select(position.get().equals(self.start), tail, position.get())
             require(step < self.length)
             end = select(step < self.start, self.start, self.length)
             aligned = self._next_line(step) if self.streams else step
 
+            line = max(self.narrow, LINE_BYTES // self.context.walkers["out"].size)
+
             def write_narrow() -> None:
                 live = minimum(self.narrow, select(aligned > step, minimum(aligned, end), end) - step)
-                self._patch(step, Extent(self.narrow, self.rows, live_steps=live)).work()
+                self._patch(step, Extent(self.narrow, self.rows, live_steps=live), prefetches=True).work()
                 position.set(step + live)
+
+            def stream_line() -> None:
+                self._patch(step, Extent(line, self.rows), prefetches=True, streams=True).work()
+                position.set(step + line)
 
             def write_dropped() -> None:
                 stop = select(step < self.low, self.low, end)
@@ -135,8 +159,10 @@ class Span:
                     self._patch(inner, Extent(self.wide, self.rows), all_dropped=True, streams=self.streams).work()
                 position.set(stop)
 
+            write: Callable[[], None] = write_narrow
+            if self.streams:
+                write = partial(self.code.either, aligned.equals(step) & (step + line <= end), stream_line, write)
             if self.bounds:
                 dropped = (step + self.wide <= self.low) | ((step >= self.high) & (step + self.wide <= end))
-                self.code.either(dropped & aligned.equals(step), write_dropped, write_narrow)
-            else:
-                write_narrow()
+                write = partial(self.code.either, dropped & aligned.equals(step), write_dropped, write)
+            write()

@@ -2,20 +2,31 @@
 
 from functools import partial
 
-from softmaxkit.native.access import Extent
+from softmaxkit.native.access import Extent, prefetch
 from softmaxkit.native.builder import Term, Value, minimum
 from softmaxkit.native.context import Block, Context, Duty
 from softmaxkit.native.patch import Accumulators, Patch, Rows
-from softmaxkit.native.variant import STEPS
+from softmaxkit.native.variant import LINE_BYTES, STEPS
 
 
 def sweep(context: Context, duties: list[Duty]) -> None:
     for duty in duties:
         with context.blocks() as block, context.code.loop(0, duty.unit.rows, context.lanes) as row:
+            _prefetch_share(context, duty, row)
             live = minimum(context.lanes, duty.unit.rows - row)
             usual = live.equals(context.lanes) & Rows(context, duty, row, context.lanes).are_ordinary()
             do_rows = partial(_do_rows, context, duty, block, row)
             context.code.either(usual, partial(do_rows, None), partial(do_rows, live))
+
+
+def _prefetch_share(context: Context, duty: Duty, row: Value) -> None:
+    """Each pass asks for its share of a later unit's lines, so that memory is busy during all of them."""
+    for name, walker in context.walkers.items():
+        if context.variant.prefetches and walker.step == walker.size > 0 and walker.lane != 0:
+            start = duty.unit.cursor[name] + (context.strides(name)[1] * row + context[f"{name}.ahead"])
+            span, every = context["run"] * (context.lanes * walker.size), LINE_BYTES * len(context.passes)
+            with context.code.loop(duty.number * LINE_BYTES, span, every) as line:
+                prefetch(start + line, writing=name == "out")
 
 
 def _do_rows(context: Context, duty: Duty, block: Block, row: Value, live_rows: Value | None) -> None:
