@@ -30,7 +30,7 @@ def test_random_calls(seed):
 @pytest.mark.parametrize("op", ["softmax", "log-softmax"])
 def test_every_length_around_the_vector_width(op, dtype):
     rng = np.random.default_rng(0)
-    for length in [*range(1, 70), 127, 128, 129]:
+    for length in [*range(1, 70), *range(110, 195)]:
         for shape, axis in (((19, length), 1), ((6, length), 0)):
             x, dy = (
                 rng.normal(100, 4, shape).astype(OUTPUTS[dtype]),

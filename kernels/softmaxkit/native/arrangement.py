@@ -12,7 +12,9 @@ Strides = dict[str, Shape]
 
 LEAST_ROW_VECTORS = 7  # from here on, a horizontal sum per row costs less than transposing
 MOST_INTERLEAVED = 15
-LEAST_INTERLEAVED_ENTRIES = 128  # fewer don't repay a unit's fixed cost
+# Patches that repay the fixed cost of interleaved rows, where columns would fill half a vector or less, and more.
+LEAST_INTERLEAVED_PATCHES = (6, 32)
+LONGEST_GATHERED_ROW = 127
 BLOCK_STEPS: dict[Pattern, int] = {"rows": 16384, "short": 16384, "columns": 512}
 
 
@@ -68,11 +70,12 @@ def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: in
         return ("short" if steps < LEAST_ROW_VECTORS * lanes else "rows"), ()
     width, x = extent(inside[-1], problem.shape), problem.operands["x"]
     dense = len(inside) == 1 and x.strides[run[-1]] == width * x.strides[inside[-1][-1]]
-    if dense and width <= MOST_INTERLEAVED and width * steps >= LEAST_INTERLEAVED_ENTRIES:
+    fills_vectors, patch = 2 * width > lanes, lanes // math.gcd(lanes, width)
+    if dense and width <= MOST_INTERLEAVED and steps >= patch * LEAST_INTERLEAVED_PATCHES[fills_vectors]:
         return "rows", inside[-1]
-    if 2 * width > lanes:
+    if fills_vectors:
         return "columns", ()
-    return ("short" if steps < LEAST_INTERLEAVED_ENTRIES else "rows"), ()
+    return ("short" if steps <= LONGEST_GATHERED_ROW else "rows"), ()
 
 
 def _cut_blocks(run: Shape, shape: Shape, steps: int) -> tuple[Shape, Shape]:
