@@ -37,7 +37,7 @@ class Thresholds(NamedTuple):
 THRESHOLDS: dict[Pattern, Thresholds] = {
     "rows": Thresholds(4 * KIB, 1, 8 * MIB, 128 * KIB, 20 * MIB, 1 * KIB),
     "short": Thresholds(8 * KIB, 16, 8 * MIB, math.inf, math.inf, 0),
-    "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 16 * KIB),
+    "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 2 * KIB),
 }
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
 LEAST_UNITS_PER_THREAD = 4  # with fewer, threads share rows
@@ -150,13 +150,18 @@ class Planner:
 
     def _strip(self) -> int:
         """The least rows in a strip of columns: narrow ones stay in a near cache, and wide ones read faster."""
-        least, cached = self.thresholds.least_rows, self.out_bytes <= CACHED_BYTES
+        least = self.thresholds.least_rows
         held = least * self.length * self.size
-        if held > (NEAR_STRIP_BYTES if cached else STASH_BYTES // 8):
+        if self._stays_in_last_cache() or 6 * held > STASH_BYTES:  # a pipeline holds three strips, twice this wide
             return min(MOST_ROWS, -(-self.rows // least) * least)
-        if cached or held <= self.thresholds.unit_bytes:
+        if self.out_bytes <= CACHED_BYTES or held <= self.thresholds.unit_bytes:
             return least
         return 4 * least if self.rows <= 4 * least else 2 * least
+
+    def _stays_in_last_cache(self) -> bool:
+        """Whether columns are too long for a near cache, in a tensor that is cheap to read again."""
+        held = self.thresholds.least_rows * self.length * self.size
+        return held > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES
 
     def _streams(self) -> bool:
         size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
@@ -166,7 +171,8 @@ class Planner:
         if extent(together, self.shape) * size < self.thresholds.least_streamed:
             return False
         if self.pattern == "columns":
-            return all(stride % LINE_BYTES == 0 for axis, stride in enumerate(strides) if axis not in together)
+            aligned = all(stride % LINE_BYTES == 0 for axis, stride in enumerate(strides) if axis not in together)
+            return aligned and not self._stays_in_last_cache()
         return self.interleaved == 1 and STEPS * self.lanes * size % LINE_BYTES == 0
 
     def _pipelines(self) -> bool:
@@ -203,10 +209,10 @@ class Planner:
         formula, x = self.formula, self.problem.operands["x"]
         step = _stride(x.strides, self.arrangement.run_axes)
         if self.pattern == "columns":
-            held = self._stash_block() * self.blocks
-            if held > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES:
+            if self._stays_in_last_cache():
                 return ()
-            direct = not formula.takes_logits and (step % ALIASING_BYTES > 0 or held > self.thresholds.unit_bytes)
+            evicts = step % ALIASING_BYTES == 0 and self._stash_block() <= self.thresholds.unit_bytes
+            direct = not (formula.takes_logits or evicts)
         else:
             direct = self.pattern == "rows" and step == self.interleaved * x.dtype.itemsize
         direct = direct and x.dtype in dtypes.OUTPUTS.values()
