@@ -32,6 +32,7 @@ Progress = Callable[[float], None]  # told the share of the work that is done
 
 DEFAULT_BUDGET = 128 << 20
 TOTALS_BYTES = 64  # per row, at most
+WRITE_COST = 4  # a write must be this many times as long as a read to be as cheap
 STAGING_GAIN = 4  # reading everything again pays if it makes each read this many times longer
 
 
@@ -82,8 +83,10 @@ class Result:
         self.shape, self.dtype, self.strides = problem.operands["out"]
         self.stopwatch = stopwatch or Stopwatch()
         self.threads = limits.threads or system.usable_cores()
-        self._tensors = [tensor for tensor in (*sources.values(), *beside) if tensor.shape == self.shape]
-        self._entry_bytes = sum(tensor.dtype.itemsize for tensor in (*self._tensors, self))
+        inputs = [source for source in sources.values() if source.shape == self.shape]
+        self._layouts = [(memory_order(source), float(source.dtype.itemsize)) for source in inputs]
+        self._layouts += [(memory_order(tensor), tensor.dtype.itemsize / WRITE_COST) for tensor in beside]
+        self._entry_bytes = sum(tensor.dtype.itemsize for tensor in (*inputs, *beside, self))
         self._entry_bytes += backend.WORKING_BYTES + extra_bytes
         self._kernels: dict[object, Kernel] = {}
         self._stages: Stages | None = None
@@ -121,7 +124,9 @@ class Result:
             return
         stages, totals, order = self._stages, self._stages.start(), self.problem.order
         grain = self.backend.grain(self.problem)
-        tile = tiles.grow(grain, self.shape, order, min(tiles.CACHED_ENTRIES, self._most_entries()), grain)
+        # Grown in x's order alone, so that blocks merge in the order of the whole problem.
+        fitted = tiles.fit(grain, self.shape, [(order, self.sources["x"].dtype.itemsize)], self._most_entries())
+        tile = fitted.tile if fitted else grain
         count = tiles.count(self.shape, tile)
         for stage in range(stages.count):
 
@@ -193,8 +198,7 @@ class Result:
         return whole.tile
 
     def _fit(self, least: Shape) -> tiles.Fit | None:
-        tensors = [(memory_order(tensor), tensor.dtype.itemsize) for tensor in self._tensors]
-        return tiles.fit(least, self.shape, tensors, self._most_entries())
+        return tiles.fit(least, self.shape, self._layouts, self._most_entries())
 
 
 def _under(totals: Array, region: Region) -> Array:

@@ -4,7 +4,10 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from softmaxkit.sources import Region, Shape, Tensor, memory_order
 
@@ -41,8 +44,8 @@ def run_length(tile: Shape, shape: Shape, order: Sequence[int]) -> int:
     return entries
 
 
-def fit(least: Shape, shape: Shape, tensors: Sequence[tuple[Shape, int]], most_entries: int) -> Fit | None:
-    """A tile that holds `least` and suits tensors with these axis orders and item sizes, if one is small enough.
+def fit(least: Shape, shape: Shape, tensors: Sequence[tuple[Shape, float]], most_entries: int) -> Fit | None:
+    """A tile that is a multiple of `least` and suits tensors with these axis orders and item sizes, if one is small enough.
 
     It doubles along whichever tensor has the shortest runs, until it fills the cache and all are long.
     """
@@ -56,7 +59,7 @@ def fit(least: Shape, shape: Shape, tensors: Sequence[tuple[Shape, int]], most_e
         runs = [(run_length(tile, shape, order), size, order) for order, size in tensors]
         run, order = min((math.inf if run == entries else run * size, order) for run, size, order in runs)
         wanted = min(most_entries, CACHED_ENTRIES if run >= GOOD_RUN_BYTES else most_entries)
-        grown = grow(tile, shape, order, min(wanted, 2 * entries))
+        grown = grow(tile, shape, order, min(wanted, 2 * entries), least)
         if grown == tile:
             return Fit(tile, run)
         tile = grown
@@ -80,8 +83,15 @@ def scan(tensor: Tensor, entries: int = CACHED_ENTRIES) -> Iterator[Region]:
     return regions(tensor.shape, grow((1,) * len(order), tensor.shape, order, entries), order)
 
 
+@cache
+def _retain_freed_memory() -> None:
+    """glibc keeps up to twice the largest block ever freed. With less, each tile's pages would be faulted in anew."""
+    np.empty(31 << 20, np.uint8)
+
+
 def walk(parts: Iterable[Region], work: Callable[[Region], Outcome], threads: int) -> Iterator[Outcome]:
     """`work` on each region, `threads` at a time. Outcomes come in order, and none runs on after an error."""
+    _retain_freed_memory()
     if threads == 1:
         yield from map(work, parts)
         return

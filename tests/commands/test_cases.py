@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from softmaxkit.verify.causes import IDS
 
+from softmaxkit.verify.causes import IDS
 from softmaxkit_cli.commands import parse
 from support.cases import Case
 from support.faults import FAULTS

@@ -51,8 +51,6 @@ class Grid(NamedTuple):
         """`work` on each block. Threads share out the blocks or, if those are few, each block's tiles."""
         whole = tuple(self.shape[axis] if axis in self.axes else step for axis, step in enumerate(self.tile))
         count = tiles.count(self.shape, whole)
-        if tiles.count(self.shape, self.tile) > 1:
-            _retain_freed_memory()
         within = self.threads if whole != self.tile and count < 4 * self.threads else 1
         outcomes = tiles.walk(
             tiles.regions(self.shape, whole, self.order),
@@ -62,11 +60,6 @@ class Grid(NamedTuple):
         for done, outcome in enumerate(outcomes, 1):
             progress(done / count)
             yield outcome
-
-
-def _retain_freed_memory() -> None:
-    """glibc keeps up to twice the largest block ever freed. With less, each tile's pages would be faulted in anew."""
-    np.empty(31 << 20, np.uint8)
 
 
 class Tile:
