@@ -89,11 +89,7 @@ def as_operand(name: str, value: Any) -> Array:
             raise InputError("out must be a writable NumPy array")
         return value
     array = np.asarray(value)
-    if name != "mask" or array.dtype == BOOL:
-        return array
-    # Converts each stored value once, even if the caller has broadcast the mask already.
-    source = InMemory(array[*(slice(None if stride else 1) for stride in array.strides), ...])
-    return np.broadcast_to(masks.as_keep(source, masks.kind_of(source)).read(everything(source.shape)), array.shape)
+    return masks.kept_array(array) if name == "mask" and array.dtype != BOOL else array
 
 
 def _detach_from(out: Array, arrays: dict[str, Array]) -> None:

@@ -4,10 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from softmaxkit import dtypes, tiles
+from softmaxkit import dtypes, system, tiles
 from softmaxkit.dtypes import BOOL, Array
 from softmaxkit.errors import InputError
-from softmaxkit.sources import Mapped, Source
+from softmaxkit.sources import InMemory, Mapped, Source
 
 MaskKind = Literal["keep", "additive"]
 HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
@@ -15,7 +15,7 @@ HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
 
 def kind_of(source: Source) -> MaskKind:
     """The kind that the first non-zero value shows. Floats that are all zero are additive: nothing is padded."""
-    if source.dtype.kind in "bu":
+    if source.dtype.kind != "i" and not dtypes.is_float(source.dtype):
         return "keep"
     for region in tiles.scan(source):
         values = source.read(region)
@@ -25,20 +25,30 @@ def kind_of(source: Source) -> MaskKind:
     return "additive" if dtypes.is_float(source.dtype) else "keep"
 
 
-def as_keep(source: Source, kind: MaskKind, invert: bool = False) -> Source:
+def as_keep(source: Source, kind: MaskKind, invert: bool = False, operand: str = "mask") -> Source:
     """The mask as booleans that are true where an entry is kept. Reading it refuses values of another kind."""
     if source.dtype.kind not in "biu" and not dtypes.is_float(source.dtype):
-        raise InputError(f"a mask can't hold {dtypes.name_of(source.dtype)}", operand="mask")
+        raise InputError(f"a mask can't hold {dtypes.name_of(source.dtype)}", operand=operand)
     if source.dtype == BOOL and kind == "keep":
         return Mapped(source, BOOL, np.logical_not) if invert else source
 
     def convert(values: Array) -> Array:
         zero, other = _split(values, kind)
         if np.count_nonzero(zero) + np.count_nonzero(other) != values.size:
-            raise _not_a_mask(values[~(zero | other)][0], kind)
+            raise _not_a_mask(values[~(zero | other)][0], kind, operand)
         return np.asarray(zero if (kind == "additive") != invert else other)
 
     return Mapped(source, BOOL, convert)
+
+
+def kept_array(mask: Array) -> Array:
+    """`as_keep` for an array. Each stored value is converted once, even if the caller has broadcast it already."""
+    stored = InMemory(mask[*(slice(None if stride else 1) for stride in mask.strides), ...])
+    source, kept = as_keep(stored, kind_of(stored)), InMemory(np.empty_like(stored.array, BOOL))
+    threads = system.usable_cores() if stored.array.size > 2 * tiles.CACHED_ENTRIES else 1
+    for _ in tiles.walk(tiles.scan(stored), lambda region: kept.write(region, source.read(region)), threads):
+        pass
+    return np.broadcast_to(kept.array, mask.shape)
 
 
 def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
@@ -51,7 +61,9 @@ def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
     return (bits & 0x7FFF) == 0, bits == one if kind == "keep" else (bits >= fill) & (bits <= lowest)
 
 
-def _not_a_mask(value: float, kind: MaskKind) -> InputError:
+def _not_a_mask(value: float, kind: MaskKind, operand: str) -> InputError:
     allowed = "0 and 1" if kind == "keep" else f"0 and values of {HIGHEST_FILL:g} and below"
     reason = f"the mask holds {float(value):g}, but one read as {kind} has only {allowed}"
+    if operand != "mask":
+        return InputError(reason, operand=operand)
     return InputError(f"{reason}, and other values are a bias", {"bias": ...}, operand="mask")

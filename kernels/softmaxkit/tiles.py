@@ -45,7 +45,7 @@ def run_length(tile: Shape, shape: Shape, order: Sequence[int]) -> int:
 
 
 def fit(least: Shape, shape: Shape, tensors: Sequence[tuple[Shape, float]], most_entries: int) -> Fit | None:
-    """A tile that is a multiple of `least` and suits tensors with these axis orders and item sizes, if one is small enough.
+    """A multiple of `least` that suits tensors with these axis orders and item sizes, if one is small enough.
 
     It doubles along whichever tensor has the shortest runs, until it fills the cache and all are long.
     """

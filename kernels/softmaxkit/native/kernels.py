@@ -18,7 +18,7 @@ from softmaxkit.sources import Shape, allocate
 
 RECORD = np.dtype(f"V{RECORD_BYTES}")
 ENTRIES_PER_CALL = 1 << 27  # Python sees Ctrl-C only between calls
-# An array's address is its object's first field, by NumPy's C interface. `ctypes.data` takes longer than a small kernel.
+# By NumPy's C interface, an array's address is its first field. `ctypes.data` takes longer than a small kernel.
 DATA_OFFSET, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 

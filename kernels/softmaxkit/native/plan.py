@@ -47,6 +47,7 @@ PREFETCH_BYTES = 8 * KIB
 CACHED_BYTES = 16 * MIB  # a tensor of this size stays in the last cache from pass to pass
 NEAR_STRIP_BYTES = 128 * KIB
 NEAR_STASH_BYTES = 512 * KIB  # beyond this, fetching a term takes longer than an exponential
+LEAST_STRETCH_BYTES = 2 * KIB  # that a unit reads in one place, if its rows lie in several
 ALIASING_BYTES = 4 * KIB  # addresses this far apart compete for one set of the first cache
 STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
 STASH_IN_OUT_FROM = 128 * KIB  # of a row
@@ -144,6 +145,8 @@ class Planner:
             return self.interleaved
         least = self._strip() if self.pattern == "columns" else self.thresholds.least_rows
         fitting = self.thresholds.unit_bytes // (self.length * self.size)
+        if self.pattern == "short":
+            fitting = max(fitting, LEAST_STRETCH_BYTES // (self.run * self.size))
         if self.threads > 1:
             fitting = min(fitting, self.problem.size // (self.length * self.threads * LEAST_UNITS_PER_THREAD))
         return max(least, min(fitting, MOST_ROWS, self.rows + least - 1) // least * least)

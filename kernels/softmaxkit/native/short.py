@@ -12,18 +12,19 @@ from softmaxkit.native.variant import LINE_BYTES, STEPS
 def sweep(context: Context, duties: list[Duty]) -> None:
     for duty in duties:
         with context.blocks() as block, context.code.loop(0, duty.unit.rows, context.lanes) as row:
-            _prefetch_share(context, duty, row)
+            _prefetch_share(context, duty, block, row)
             live = minimum(context.lanes, duty.unit.rows - row)
             usual = live.equals(context.lanes) & Rows(context, duty, row, context.lanes).are_ordinary()
             do_rows = partial(_do_rows, context, duty, block, row)
             context.code.either(usual, partial(do_rows, None), partial(do_rows, live))
 
 
-def _prefetch_share(context: Context, duty: Duty, row: Value) -> None:
+def _prefetch_share(context: Context, duty: Duty, block: Block, row: Value) -> None:
     """Each pass asks for its share of a later unit's lines, so that memory is busy during all of them."""
+    cursor = context.advance(duty.unit.cursor, block, row=row)
     for name, walker in context.walkers.items():
         if context.variant.prefetches and walker.step == walker.size > 0 and walker.lane != 0:
-            start = duty.unit.cursor[name] + (context.strides(name)[1] * row + context[f"{name}.ahead"])
+            start = cursor[name] + context[f"{name}.ahead"]
             span, every = context["run"] * (context.lanes * walker.size), LINE_BYTES * len(context.passes)
             with context.code.loop(duty.number * LINE_BYTES, span, every) as line:
                 prefetch(start + line, writing=name == "out")

@@ -7,10 +7,10 @@ import numpy as np
 
 from softmaxkit import masks
 from softmaxkit.binding import PER_ROW, broadcasts
-from softmaxkit.dtypes import BOOL, Array
+from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import Blocking
-from softmaxkit.sources import Mapped, Region, Shape, Source, read_under, reshaped, shape_of
+from softmaxkit.sources import Region, Shape, Source, read_under, reshaped, shape_of
 
 
 class Remembering:
@@ -71,22 +71,9 @@ def counted_rows(rows: Source, shape: Shape, axes: Shape) -> Source:
     if not fitting:
         reason = f"rows has shape {list(rows.shape)}, which does not fit the leading axes of {list(across)}"
         raise InputError(reason, operand="rows")
-    if rows.dtype.kind in "cOSU":
-        raise _not_a_mask()
-    lengths, kind = iter(fitting[0]), masks.kind_of(rows)
+    lengths = iter(fitting[0])
     laid = reshaped(rows, tuple(1 if axis in axes else next(lengths) for axis in range(len(shape))))
-
-    def convert(values: Array) -> Array:
-        zero = values == 0
-        if not (zero | (values == 1 if kind == "keep" else values <= masks.HIGHEST_FILL)).all():
-            raise _not_a_mask()
-        return np.asarray(zero if kind == "additive" else ~zero)
-
-    return laid if rows.dtype == BOOL else Mapped(laid, BOOL, convert)
-
-
-def _not_a_mask() -> InputError:
-    return InputError("rows must be a mask: bool, 0 and 1, or additive", operand="rows")
+    return masks.as_keep(laid, masks.kind_of(rows), operand="rows")
 
 
 def transposing(shape: Shape, wanted: Shape) -> Shape | None:
