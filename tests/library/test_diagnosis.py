@@ -101,6 +101,9 @@ def examples():
     rounded = softmax(X.astype(ml_dtypes.bfloat16), out_dtype="f32")
     yield "low-precision", X, rounded, {}, {"dtype": "bf16", "stage": "input"}, {"compute": "bf16"}
     yield "low-precision", X, y.astype(np.float16).astype(np.float32), {}, {"stage": "output"}, {"out_dtype": "f16"}
+    halved, scaled = (X * 20).astype(np.float16), {"scale": 0.125}
+    wide = softmax(X * 20, **scaled, out_dtype="f16")
+    yield "unrounded-input", halved, wide, scaled, {"dtype": "f16"}, {"compute": "f16"}
     yield "applied-twice", X, softmax(y), {}, {}, {}
     yield "not-applied", X, X * 0.125, {"scale": 0.125}, {"returned": "the scaled logits"}, {}
     yield "wrong-op", X, log_softmax(X), {}, log, log

@@ -19,7 +19,8 @@ def test_the_default_follows_the_tensors_magnitude(size):
     a = normal(30, 40) * np.float32(size)
     noise = np.sign(normal(30, 40, seed=1)) * abs(a).max() * np.finfo(np.float32).eps
     assert sk.diff(a, a + 8 * noise)
-    assert not sk.diff(a, a + 100 * noise) and not sk.diff(a, np.zeros_like(a))
+    assert not sk.diff(a, a + 600 * noise) and not sk.diff(a, np.zeros_like(a))
+    assert sk.diff(a, a + 600 * noise, slack=3) and not sk.diff(a, a + 2000 * noise, slack=3)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])

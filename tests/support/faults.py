@@ -288,6 +288,16 @@ class ShiftedInHalf(OnLogits):
         return self.load((z - peak).astype(HALVES[self.pick(HALVES)]))
 
 
+class UnroundedInput(Forward):
+    id = "unrounded-input"
+
+    def prepare(self):
+        x = self.case.x
+        self.require(x.dtype.itemsize == 2)
+        step = np.nan_to_num(np.abs(self.load(np.nextafter(x, np.zeros_like(x))) - self.load(x)), posinf=0.0)
+        self.case = self.case._replace(x=self.load(x) + self.load(self.rng.uniform(-0.5, 0.5, x.shape)) * step)
+
+
 class AppliedTwice(Forward):
     id = "applied-twice"
 

@@ -27,6 +27,7 @@ def command(
     top_k: Annotated[int, option("--top-k", "The k of top-k agreement.", "K", min=1, max=MOST_K)] = Rule.top_k,
     rtol: verify_flags.Rtol = None,
     atol: verify_flags.Atol = None,
+    slack: Annotated[float, verdict("--slack", "Multiply the allowance by this.", "K")] = Rule.slack,
     max_kl: Annotated[float | None, verdict("--max-kl", "Judge each row by its KL divergence alone.", "KL")] = None,
     rows: verify_flags.Rows = None,
     layout: flags.LayoutFlag = None,
@@ -42,7 +43,7 @@ def command(
     return DiffJob(
         a=names.parse(a, context.obj),
         b=names.parse(b, context.obj),
-        rule=Rule(kind, rtol, atol, max_kl, top_k),
+        rule=Rule(kind, rtol, atol, max_kl, top_k, slack),
         options=Options(axis=flags.integers("--axis", axis), layout=layout, channels=channels),
         rows=None if rows is None else names.parse(rows, context.obj),
         report=verify_flags.report_path(report, context.obj),

@@ -19,6 +19,8 @@ from softmaxkit_cli.jobs import verdicts
 from softmaxkit_cli.jobs.base import Job, Record
 from softmaxkit_cli.jobs.pairing import is_folder, pair_up
 
+SLIGHT = 10.0  # times the allowance
+
 
 @dataclass(frozen=True, kw_only=True)
 class DiffJob(Job):
@@ -51,6 +53,7 @@ class DiffJob(Job):
             page.offer(len(tensors), difference.passed, difference.maps)
             tensors.append({"name": label} | fields | verdicts.fields_of(difference))
         files.confirm_unchanged()
+        self._note_slight_failures(files, tensors)
         record: Record = {
             "a": str(self.a),
             "b": str(self.b),
@@ -61,6 +64,11 @@ class DiffJob(Job):
             "only_in_b": [pair.label for pair in pairs if not pair.a],
         }
         return page.write(self.command, _overall(record) | record, files.notes)
+
+    def _note_slight_failures(self, files: Files, tensors: list[Record]) -> None:
+        worst = max((one["errors"]["worst_share"] if one["errors"] else math.inf for one in tensors), default=0.0)
+        if len(tensors) > 1 and self.rule == Rule(self.rule.kind) and 1 < worst <= SLIGHT:
+            files.note(f"rounding can build up this far over a model's layers; --slack {math.ceil(worst)} accepts it")
 
     def _compare(
         self, files: Files, a: TensorName, b: TensorName, progress: Progress, with_maps: bool

@@ -64,6 +64,7 @@ def diff(
     kind: Kind = "values",
     rtol: float | None = None,
     atol: float | None = None,
+    slack: float = 1.0,
     max_kl: float | None = None,
     top_k: int = Rule.top_k,
     rows: ArrayLike | None = None,
@@ -78,10 +79,12 @@ def diff(
         kind: "probabilities" and "logits" add KL, total variation and top-k agreement along `axis`.
             "logits" ignores a shift of a whole row.
         rtol, atol: replace the terms of |b - a| <= rtol * |a| + atol.
+        slack: multiplies both, for rounding that builds up over a model's layers.
         max_kl: replaces that rule by a limit on each row's KL divergence.
         rows: a mask on the leading axes, true for the rows to compare.
     """
-    rule, options = Rule(kind, rtol, atol, max_kl, top_k), Options(axis=_axes(axis), layout=layout, channels=channels)
+    rule = Rule(kind, rtol, atol, max_kl, top_k, slack)
+    options = Options(axis=_axes(axis), layout=layout, channels=channels)
     first, second = InMemory(np.asarray(a)), InMemory(np.asarray(b))
     return compare(first, second, rule, options, _limits(max_memory, threads), _optional(rows))
 

@@ -19,8 +19,8 @@ LOWEST_MAGNITUDE = -9000.0  # masks fill with -10000 or less, which must not wid
 # `finfo.min` of f16, of bf16 and f32, and of f64, with room for a score added to it or a scale applied.
 FILLS = ((-65536.0, -65472.0), (-3.41e38, -1e37), (-math.inf, -1e307))
 # Tolerance in eps, up to each eps. Wide types collect a runtime's roundings; narrow ones show only the last few.
-STEPS = ((1e-6, 32.0), (1e-2, 2.0), (math.inf, 0.5))
-LARGEST_LOGIT = 64.0  # a probability is off by as much, relatively, as its logit is absolutely
+STEPS = ((1e-6, 256.0), (1e-2, 2.0), (math.inf, 0.5))
+PROBABILITY_STEPS = 2048.0  # a probability is off by as much, relatively, as its logit is absolutely
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,25 @@ class Rule:
     atol: float | None = None
     max_kl: float | None = None  # of each row; replaces the rule for entries
     top_k: int = 5
+    slack: float = 1.0  # multiplies the allowance
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, get_args(Kind))
-        for name in ("rtol", "atol", "max_kl"):
+        for name in ("rtol", "atol", "max_kl", "slack"):
             require_limit(name, getattr(self, name))
         require_count("top_k", self.top_k)
         if self.top_k > MOST_K:
             raise InputError(f"top_k can be at most {MOST_K}, not {self.top_k}")
         if self.max_kl is not None and self.kind == "values":
             raise InputError("a limit on KL needs distributions", {"kind": "probabilities"}, {"kind": "logits"})
-        if self.max_kl is not None and (self.rtol, self.atol) != (None, None):
-            raise InputError("a limit on KL replaces rtol and atol: give one or the other")
+        if self.max_kl is not None and (self.rtol, self.atol, self.slack) != (None, None, 1):
+            raise InputError("a limit on KL replaces rtol, atol and slack: give one or the other")
 
     def default_rtol(self, precision: Precision) -> float:
         rtol = precision.eps * next(steps for most, steps in STEPS if precision.eps <= most)
         if self.kind != "probabilities":
             return rtol
-        return max(2 * rtol, STEPS[0][1] * LARGEST_LOGIT * min(precision.eps, precision_of(F32).eps))
+        return max(2 * rtol, PROBABILITY_STEPS * min(precision.eps, precision_of(F32).eps))
 
 
 class Case(NamedTuple):

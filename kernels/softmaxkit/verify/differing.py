@@ -113,8 +113,8 @@ class _Diff:
         rtol = 0.0 if self.integers else rule.default_rtol(precision)
         atol = 0.0 if self.integers else rtol * magnitude + precision.floor
         return {
-            "rtol": rtol if rule.rtol is None else rule.rtol,
-            "atol": atol if rule.atol is None else rule.atol,
+            "rtol": rule.slack * (rtol if rule.rtol is None else rule.rtol),
+            "atol": rule.slack * (atol if rule.atol is None else rule.atol),
             "max_kl": rule.max_kl or 0.0,
             "eps": precision.eps,
             "inverse_eps": 1 / precision.eps,

@@ -88,6 +88,8 @@ KNOWN = (
           "Remove the clamp: exp of a very negative number is safely 0."),
     Known("low-precision", precision.low_precision, always,
           "Widen to f32 before scaling and subtracting the maximum, or accept the precision if it is intended."),
+    Known("unrounded-input", precision.unrounded_input, forward,
+          "The kernel may be right: the runtime kept f32 inside the graph. Save its input in f32 to be sure."),
     Known("narrow-accumulator", sums.narrow_accumulator, forward,
           "Keep the sum in f32 or wider, and add long rows in blocks or pairs."),
     Known("quantised", precision.quantised, forward,

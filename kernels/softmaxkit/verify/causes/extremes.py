@@ -54,7 +54,8 @@ def log_of_softmax(sample: Sample) -> Replays:
     if not sample.options.logarithm:
         return
     y, failed = np.exp(sample.log_y), sample.shares > 1
-    for dtype, flushes in itertools.product((F32, F16, BF16, F64), (False, True)):
+    stored: tuple[DType, ...] = (F32, F16, BF16, F64)
+    for dtype, flushes in itertools.product(stored, (False, True)):
         limits, name = dtypes.limits(dtype), dtypes.name_of(dtype)
         tiny, step = y < float(limits.smallest_normal), float(limits.smallest_subnormal)
         if not (tiny & failed).any() or (flushes and dtype == F16):  # hardware keeps f16's subnormals

@@ -7,7 +7,7 @@ import numpy as np
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
-from softmaxkit.verify.causes.replay import Replay, Replays, match
+from softmaxkit.verify.causes.replay import Proof, Replay, Replays, match
 from softmaxkit.verify.causes.sample import Sample, log_sum
 
 LEVELS = (256, 255, 128, 127, 32768, 32767, 65536, 65535)
@@ -91,6 +91,25 @@ def _round(values: Array, dtype: DType) -> Array:
 
 def _on_grid(sample: Sample, dtype: DType) -> bool:
     return np.array_equal(_round(sample.seen, dtype), sample.seen, equal_nan=True)
+
+
+def unrounded_input(sample: Sample) -> Replays:
+    """Looks for logits that give the observed values, and that round to the stored ones."""
+    dtype, slope = dtypes.in_native_order(sample.inputs["x"].dtype), sample.slope
+    if dtype not in (F16, BF16) or sample.open_ended:
+        return
+    x, name = sample.wide("x"), dtypes.name_of(dtype)
+    telling = np.isfinite(sample.z) & np.isfinite(sample.log_seen)
+    half_step = np.where(telling, np.exp2(np.floor(np.log2(np.abs(x)))) * float(dtypes.limits(dtype).eps) / 2, 0.0)
+    gap = sample.log_seen - sample.log_y
+    noise = np.abs(sample.seen) * sample.eps_out / 2 + sample.floor
+    reach = np.abs(half_step * slope) + (noise if sample.options.logarithm else noise / sample.seen)
+    low = (gap - reach).max(1, keepdims=True, where=telling, initial=-np.inf)
+    high = (gap + reach).min(1, keepdims=True, where=telling, initial=np.inf)
+    moved = np.clip(np.nan_to_num((gap - (low + high) / 2) / slope), -half_step, half_step)
+    summary = f"worked on wider logits than the {name} copy that was saved"
+    accept = _accepting(sample, dtype)
+    yield Replay(sample.given(x=x + moved), summary, {"dtype": name}, accept, proof=Proof.PATTERN)
 
 
 def quantised(sample: Sample) -> Replays:
