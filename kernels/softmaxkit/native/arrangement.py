@@ -10,7 +10,6 @@ from softmaxkit.sources import Shape
 
 Strides = dict[str, Shape]
 
-LEAST_ROW_VECTORS = 7  # from here on, a horizontal sum per row costs less than transposing
 MOST_INTERLEAVED = 15
 # Patches that repay the fixed cost of interleaved rows, where columns would fill half a vector or less, and more.
 LEAST_INTERLEAVED_PATCHES = (6, 32)
@@ -67,7 +66,7 @@ def arrange(problem: Problem, lanes: int) -> Arrangement:
 def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: int) -> tuple[Pattern, Shape]:
     steps = extent(run, problem.shape)
     if not inside:
-        return ("short" if steps < LEAST_ROW_VECTORS * lanes else "rows"), ()
+        return ("short" if steps < _least_row_vectors(problem) * lanes else "rows"), ()
     width, x = extent(inside[-1], problem.shape), problem.operands["x"]
     dense = len(inside) == 1 and x.strides[run[-1]] == width * x.strides[inside[-1][-1]]
     fills_vectors, patch = 2 * width > lanes, lanes // math.gcd(lanes, width)
@@ -76,6 +75,13 @@ def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: in
     if fills_vectors:
         return "columns", ()
     return ("short" if steps <= LONGEST_GATHERED_ROW else "rows"), ()
+
+
+def _least_row_vectors(problem: Problem) -> int:
+    """From this length on, each row's fixed cost is less than that of transposing."""
+    if "window" in problem.ramps:
+        return 10  # both ends of a row are ragged
+    return 7 if problem.takes_logits else 5
 
 
 def _cut_blocks(run: Shape, shape: Shape, steps: int) -> tuple[Shape, Shape]:

@@ -179,6 +179,8 @@ class Planner:
         return self.interleaved == 1 and STEPS * self.lanes * size % LINE_BYTES == 0
 
     def _pipelines(self) -> bool:
+        if self.pattern == "columns" and not (self.formula.takes_logits or self.streams):
+            return False  # there is no arithmetic to overlap, and a second strip would crowd the cache
         enough = self.units >= LEAST_UNITS_PER_THREAD * self.threads
         return enough and not self.staged and self.out_bytes >= self.thresholds.pipeline_from
 
