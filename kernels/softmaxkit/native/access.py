@@ -6,7 +6,7 @@ A patch is one vector of `steps` x `rows` lanes, with rows fastest.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from softmaxkit.native.builder import VOID, Type, Value, Variable, clamp, concatenate, intrinsic
+from softmaxkit.native.builder import VOID, Type, Value, Variable, clamp, concatenate, intrinsic, select
 from softmaxkit.native.context import Context
 from softmaxkit.native.variant import LINE_BYTES, STEPS
 
@@ -56,9 +56,10 @@ class Access:
         if self.piece == rows and walker.step == rows * walker.size:
             self.piece *= steps
         self.transposes = self.piece == 1 and walker.step == walker.size and steps <= STEPS and rows % 4 == 0
+        self.is_unmasked = self.stored.whole or (self.transposes and live_steps is None)
 
     def load(self, decode: Callable[[Value], Value]) -> Value:
-        if self.stored.whole:
+        if self.is_unmasked:
             raw = self._load_whole()
         elif self._masks_natively():
             raw = concatenate([self._load_masked(*piece) for piece in self._masked_pieces()])
@@ -76,7 +77,7 @@ class Access:
     def store(self, encoded: Value, streams: bool) -> None:
         """`streams` bypasses the cache, and needs every piece aligned to its size or to a line."""
         raw = self._swap(encoded)
-        if self.stored.whole:
+        if self.is_unmasked:
             self._store_whole(raw, streams)
         else:
             held = Variable(raw)
@@ -97,6 +98,11 @@ class Access:
     def _at(self, step: Value | int, row: Value | int) -> Value:
         return self.address + self.step_stride * step + self.row_stride * row
 
+    def _row_or(self, row: int, substitute: Value) -> Value:
+        """Where a row starts, if it exists."""
+        live = self.stored.live_rows
+        return self._at(0, row) if live is None else select(live > row, self._at(0, row), substitute)
+
     def _pieces(self) -> Iterator[tuple[int, Value]]:
         for lane in range(0, self.stored.lanes, self.piece):
             yield lane, self._at(*divmod(lane, self.stored.rows))
@@ -104,7 +110,8 @@ class Access:
     def _load_whole(self) -> Value:
         steps, rows = self.stored[:2]
         if self.transposes:
-            loaded = [self._at(0, row).load(Type(self.element, steps)).part(0, 4) for row in range(rows)]
+            starts = (self._row_or(row, self.address) for row in range(rows))
+            loaded = [start.load(Type(self.element, steps)).part(0, 4) for start in starts]
             return concatenate(transpose_squares([concatenate(loaded[first::4]) for first in range(4)])[:steps])
         type = Type(self.element, self.piece if self.piece > 1 else 0)
         return concatenate([address.load(type) for _, address in self._pieces()])
@@ -113,8 +120,9 @@ class Access:
         steps, rows = self.stored[:2]
         if self.transposes:
             squares = transpose_squares([raw.part(step * rows, rows) for step in range(4)])
+            spare = self.code.allocate(Type(self.element, 4))
             for row in range(rows):
-                self._at(0, row).store(squares[row % 4].part(row // 4 * 4, steps))
+                self._row_or(row, spare).store(squares[row % 4].part(row // 4 * 4, steps))
             return
         for lane, address in self._pieces():
             piece = raw.part(lane, self.piece) if self.piece > 1 else raw.lane(lane)
