@@ -41,10 +41,9 @@ def respond(words: Sequence[str]) -> int:
         record = new_record(name, status="error", error=commands.explain(error, name))
     try:
         _present(record, as_json, stream)
-    except (OSError, SystemExit) as error:  # Rich turns a closed pipe into an exit
-        reason = error.strerror if isinstance(error, OSError) else "Broken pipe"
+    except OSError as error:
         with suppress(OSError):
-            print(f"error: the report can't be printed: {reason}", file=sys.stderr)
+            print(f"error: the report can't be printed: {error.strerror}", file=sys.stderr)
         return EXIT_STATUS["error"]
     return status or EXIT_STATUS[record["status"]]
 
@@ -57,5 +56,9 @@ def _present(record: Record, as_json: bool, stream: IO[str]) -> None:
     elif not record["error"]:
         from softmaxkit_cli.reports.terminal import console_for
 
-        importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(record, console_for(stream))
+        console = console_for(stream)
+        with console.capture() as report:
+            importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(record, console)
+        # In one piece, so that a reader who wants only the first line doesn't break the pipe.
+        stream.write("".join(f"{line.rstrip()}\n" for line in report.get().splitlines()))
     stream.flush()

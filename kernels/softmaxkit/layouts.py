@@ -55,7 +55,7 @@ def blocking_of(options: Options, stored: Shape) -> Blocking | None:
     most = stored[block_axis] * lanes
     if options.channels is None or not most - lanes < options.channels <= most:
         reason = f"the true channel count of shape {list(stored)} lies between {most - lanes + 1} and {most}"
-        raise InputError(reason, {"channels": most}, operand="x")
+        raise InputError(reason, {"channels": "C"}, operand="x")
     return Blocking(lanes, block_axis, int(options.channels))
 
 

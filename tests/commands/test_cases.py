@@ -85,7 +85,7 @@ def planted(fault):
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_some_case_catches_and_names_each_planted_fault(kit, fault):
-    dtype = "-f16-" if fault.__name__ == "NoMaxShiftInHalf" else "-f32-"
+    dtype = "-f16-" if fault.__name__ in ("NoMaxShiftInHalf", "UnroundedInput") else "-f32-"
     records = verdicts(kit, planted(fault), lambda name: dtype in name)
     assert any(
         record["status"] == "fail" and record["causes"][:1] and record["causes"][0]["id"] == fault.id
@@ -94,7 +94,7 @@ def test_some_case_catches_and_names_each_planted_fault(kit, fault):
 
 
 def test_every_cause_has_a_planted_fault():
-    assert {fault.id for fault in FAULTS} == set(IDS)
+    assert {fault.id for fault in FAULTS} == set(IDS) - {"swapped-arguments"}  # which is no kernel's fault
 
 
 def pytorch(case):

@@ -147,7 +147,7 @@ def test_a_pass_says_what_was_not_exercised():
         (normal(2, 3), normal(2, 3), {"rows": [False, False]}, "nothing was compared"),
         (normal(2, 3), normal(2, 3), {"mask": False, "empty_rows": "ignore"}, "nothing was compared"),
         (normal(2, 3), normal(2, 3), {"rows": [1, 1, 1]}, "leading axes"),
-        (normal(2, 3), normal(2, 3), {"rows": [1, 2]}, "must be a mask"),
+        (normal(2, 3), normal(2, 3), {"rows": [1, 2]}, "has only 0 and 1"),
         (normal(2, 3), normal(2, 3) > 0, {}, "must hold floats"),
         (normal(2, 3), normal(2, 3), {"rtol": float("nan")}, "rtol"),
     ],

@@ -11,7 +11,7 @@ import pytest
 import softmaxkit as sk
 from softmaxkit.sources import InMemory, shape_of
 from softmaxkit.verify.causes import IDS, reading
-from support import faults
+from support import faults, faults_porting
 from support.cases import Case, random_case
 from support.faults_corpus import Corruption, check
 from support.faults_survey import survey
@@ -104,6 +104,19 @@ def examples():
     halved, scaled = (X * 20).astype(np.float16), {"scale": 0.125}
     wide = softmax(X * 20, **scaled, out_dtype="f16")
     yield "unrounded-input", halved, wide, scaled, {"dtype": "f16"}, {"compute": "f16"}
+    yield "swapped-arguments", y, X, {}, {}, {}
+    yield "unstated-mask", X, softmax(X, **cached), {}, cached, cached
+    yield "unstated-mask", X, softmax(X, **PADDED), {}, {"causal": False}, {}
+    yield "weak-fill", X, softmax(X * MASK), PADDED, {"fill": 0, "added": False}, {}
+    yield "wrong-bias", X, y, {"bias": DY}, {"factor": 0}, {}
+    yield "wrong-bias", X, softmax(X + DY, **scaled), scaled | {"bias": DY}, {"factor": 0.125}, {}
+    yield "split-rows", X, np.concatenate([softmax(X[..., :16]), softmax(X[..., 16:])], -1), {}, {"block": 16}, {}
+    yield "stale-sum", X, planted(faults_porting.StaleSum), {}, {"block": 16}, {}
+    yield "epsilon-added", X, terms / (terms.sum(-1, keepdims=True) + 1e-3), {}, {"epsilon": 1e-3}, {}
+    yield "epsilon-added", X, np.log(y + 1e-6), log, {"epsilon": 1e-6}, {}
+    yield "dropout", X, y * (DY > -1.3) / 0.9, {}, {"rate": 0.1}, {}
+    warm = {"temperature": 0.5}
+    yield "wrong-scale", X, softmax(X * 0.5), warm, {"factor": 0.25}, {"scale": 0.25}
     yield "applied-twice", X, softmax(y), {}, {}, {}
     yield "not-applied", X, X * 0.125, {"scale": 0.125}, {"returned": "the scaled logits"}, {}
     yield "wrong-op", X, log_softmax(X), {}, log, log

@@ -139,3 +139,15 @@ def test_a_blocked_tensor_against_its_dense_form():
 def test_refusals(a, keywords, message):
     with pytest.raises(sk.InputError, match=message):
         sk.diff(a, a, **keywords)
+
+
+def test_a_few_large_values_do_not_excuse_the_small_ones():
+    a = sk.softmax(normal(4, 50_000), out_dtype="bf16")
+    assert not sk.diff(a, np.where(a < 0.01 * a.max(), 0, a).astype(a.dtype))
+
+
+def test_far_bf16_logits_may_be_rounded_but_not_moved():
+    exact = normal(20, 500) - 70
+    a = exact.astype(ml_dtypes.bfloat16)
+    lowered = (exact - 2 * (exact == exact.max(1, keepdims=True))).astype(a.dtype)
+    assert sk.diff(exact, a, kind="logits") and not sk.diff(a, lowered, kind="logits")

@@ -5,29 +5,10 @@ import math
 import ml_dtypes
 import numpy as np
 
-from support.faults_kernel import Kernel
+from support import faults_porting
+from support.faults_kernel import Backward, Forward, Kernel, OnLogits
 
 HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
-
-
-class OnLogits(Kernel):
-    """A fault in the forward pass, which a backward pass from logits repeats."""
-
-    def run(self):
-        self.require(self.forward_only or self.keywords.get("from_logits"))
-        return super().run()
-
-
-class Forward(Kernel):
-    def run(self):
-        self.require(self.forward_only)
-        return super().run()
-
-
-class Backward(Kernel):
-    def run(self):
-        self.require(not self.forward_only)
-        return super().run()
 
 
 class WrongAxis(Kernel):
@@ -392,4 +373,5 @@ class GradOfLibnd4j(Backward):
         return dy - self.add_up(y * dy * kept)
 
 
-FAULTS = [kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, Kernel) and kind.id]
+_DEFINED = [*globals().values(), *vars(faults_porting).values()]
+FAULTS = [kind for kind in _DEFINED if isinstance(kind, type) and issubclass(kind, Kernel) and kind.id]

@@ -140,3 +140,23 @@ class Kernel:
         with np.errstate(all="ignore"):
             result = self.finish(self.forward() if self.forward_only else self.backward())
             return np.ascontiguousarray(result).astype(self.out_dtype)
+
+
+class OnLogits(Kernel):
+    """A fault in the forward pass, which a backward pass from logits repeats."""
+
+    def run(self):
+        self.require(self.forward_only or self.keywords.get("from_logits"))
+        return super().run()
+
+
+class Forward(Kernel):
+    def run(self):
+        self.require(self.forward_only)
+        return super().run()
+
+
+class Backward(Kernel):
+    def run(self):
+        self.require(not self.forward_only)
+        return super().run()

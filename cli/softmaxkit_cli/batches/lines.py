@@ -70,6 +70,8 @@ def task_for(line: int, text: str, base: Path) -> Task:
         task.job = job
     except Exception as error:
         task.refusal = commands.explain(error, task.command)
+        if {"#", "\\", "|", ">", "&&"} & set(words):
+            task.refusal += " No shell reads this line: put comments on lines of their own, and each job on one line."
         task.writes = task.writes or _intended_output(words, base)
     return task
 

@@ -65,5 +65,10 @@ def parse(words: Sequence[str], base: Path = Path()) -> Job:
 def explain(error: Exception, command: str | None) -> str:
     """The message for what `parse` raised."""
     if isinstance(error, typer.TyperException):
-        return f"{error.format_message()} See {PROGRAM} {f'{command} ' if command else ''}--help."
+        message = error.format_message().replace("Value error, ", "").rstrip(".")
+        if command == "run" and "extra argument" in message:
+            message += "; the output is named with -o"
+        return (
+            f"{message}{'' if message.endswith('?') else '.'} See {PROGRAM} {f'{command} ' if command else ''}--help."
+        )
     return describe(error)

@@ -30,7 +30,8 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
 def describe(label: str, file: IO[bytes], start: bytes) -> Stored:
     """The array whose header is in `start`, as if that were the start of `file`."""
     if not start.startswith(MAGIC):
-        raise CommandError(f"{label} is not a .npy file; if it is a raw dump, add its type and shape: {label}@f32,-1,N")
+        advice = f"if it is a binary dump, add its type and shape: {label}@f32,-1,N. Text must be converted first"
+        raise CommandError(f"{label} is not a .npy file; {advice}")
     header = io.BytesIO(start)
     try:
         major, _ = numpy_format.read_magic(header)

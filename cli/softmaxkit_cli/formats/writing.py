@@ -113,7 +113,8 @@ def _safetensors_output(path: Path, wanted: Wanted, adding: bool) -> Iterator[di
         present, metadata = safetensors.read_header(str(path), old) if old and file_size(old) else ({}, {})
         kept = {name: slot for name, slot in present.items() if name not in wanted}
         if kept and not adding:
-            others = f"{len(kept)} other tensor{'s' * (len(kept) > 1)}, such as {next(iter(kept))}"
+            others = f"{len(kept)} other tensors, such as " if len(kept) > 1 else "another tensor, "
+            others += next(iter(kept))
             raise CommandError(f"{path} holds {others}; to add to it use -o {path}:NAME, or delete it first")
         new = {name: safetensors.Slot.new(*tensor) for name, tensor in wanted.items()}
         header, slots = safetensors.lay_out(kept | new, metadata)

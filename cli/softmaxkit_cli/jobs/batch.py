@@ -23,6 +23,7 @@ from softmaxkit_cli.jobs.base import EXIT_STATUS, Job, Record
 from softmaxkit_cli.reports import junit
 from softmaxkit_cli.reports.plain import reason_for
 
+ERRORS_APART = 5  # the first ones get a group for each message
 LINES_LISTED = 10  # for each cause
 
 
@@ -103,7 +104,11 @@ class _Tally:
             self.junit_cases.write(junit.case_for(record))
         if EXIT_STATUS[record["status"]]:
             cause, message = reason_for(record)
-            group = self.groups.setdefault(cause, {"cause": cause, "jobs": 0, "lines": [], "first": message})
+            key = cause
+            if cause == "error":
+                listed = message in self.groups or self.counts["error"] <= ERRORS_APART
+                key, cause = (message, cause) if listed else ("other errors",) * 2
+            group = self.groups.setdefault(key, {"cause": cause, "jobs": 0, "lines": [], "first": message})
             group["jobs"] += 1
             if len(group["lines"]) < LINES_LISTED:
                 group["lines"].append(record["line"])

@@ -34,6 +34,7 @@ def save(files: Files, folder: Path, check: Check, verdict: Verdict, reads: Sequ
             for region in tiles.scan(source):
                 sinks[name].write(region, source.read(region))
     lines = ["#!/bin/sh", f"# The rows that start at {', '.join(str(list(row)) for row in found.rows)}."]
+    lines += [f"# In the whole tensor, the cause was {cause.id}: {cause.summary}." for cause in verdict.causes[:1]]
     lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(TENSORS), found, check.tolerance)} "$@"', ""]
     with writing.replacing(folder / SCRIPT) as file:
         file.write("\n".join(lines).encode())

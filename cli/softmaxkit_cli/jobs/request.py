@@ -48,6 +48,8 @@ class Request:
             if "mask" in inputs:
                 inputs["mask"] = self._read_mask(files, names["mask"], inputs["mask"], x.shape or (1,))
             problem, sources = bind(self.options, inputs)
+            if "lengths" in inputs and 0 < len(inputs["lengths"].shape) < len(problem.shape) - len(problem.axes):
+                files.note(f"lengths {names['lengths']} is laid on the input as {list(sources['lengths'].shape)}")
             if not problem.takes_logits and not self.origin_stated:
                 _require_saved_output(problem, sources)
         return Opened(problem, sources, inputs, names)

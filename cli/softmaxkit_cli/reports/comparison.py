@@ -16,7 +16,8 @@ GAP = ("", "")
 def draw(record: Record, console: Console) -> None:
     """With several tensors: a row for each, then the first that fails in full."""
     tensors, status = record["tensors"], record["status"]
-    console.print(Text.assemble((status.upper(), STYLES[status]), "  ", printable(record["summary"])), "", sep="\n")
+    verdict = Text.assemble((status.upper(), STYLES[status]), "  ", printable(record["summary"]), "\n")
+    console.print(verdict, soft_wrap=not console.is_terminal)
     if len(tensors) > 1:
         headings, lines = findings.overview(tensors)
         styled = ([name, Text(result, STYLES[result.lower()]), *rest] for name, result, *rest in lines)

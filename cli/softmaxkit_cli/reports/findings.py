@@ -67,7 +67,8 @@ def statistics(tensor: Record) -> Iterator[Fact]:
         return
     if tensor.get("rule"):
         yield "rule", tensor["rule"]
-    yield "worst error", f"{share(errors['worst_share'])} of the allowance; largest {errors['largest_error']:.3g}"
+    worst = f"{share(errors['worst_share'])} of the" if errors["worst_share"] < math.inf else "beyond any"
+    yield "worst error", f"{worst} allowance; largest {errors['largest_error']:.3g}"
     rows = f"{errors['failing_rows']:,} of {counted(errors['rows'], 'row')}"
     yield "failing", f"{rows}, {errors['failing_entries']:,} of {counted(errors['entries'], 'entry')}"
     if kinds := [f"{count:,} {UNEXPECTED[kind]}" for kind, count in errors["unexpected"].items() if count]:

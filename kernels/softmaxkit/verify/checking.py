@@ -71,7 +71,7 @@ class Check:
         causes = self._diagnose(errors, witnesses) if errors.failing_rows else []
         return Verdict(
             passed=not errors.failing_rows,
-            summary=_summary(errors, causes),
+            summary=_summary(errors, causes, tally.counts["empty"] + tally.counts["nan_rows"]),
             causes=causes,
             errors=errors,
             row_sums=None if self.problem.backward else _row_sums(tally),
@@ -215,8 +215,8 @@ def _row_sums(tally: Tally) -> RowSums:
     )
 
 
-def _summary(errors: Errors, causes: list["Cause"]) -> str:
+def _summary(errors: Errors, causes: list["Cause"], idle_rows: int) -> str:
     if not errors.failing_rows:
-        return f"{wording.agreement(errors)}."
+        return wording.agreement(errors) + (", but every row is empty or NaN." if idle_rows >= errors.rows else ".")
     cause = " or ".join(cause.id for cause in causes) or "no known cause"
     return f"{wording.disagreement(errors, 'sum')}: {cause}."

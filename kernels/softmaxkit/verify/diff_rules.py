@@ -20,6 +20,7 @@ LOWEST_MAGNITUDE = -9000.0  # masks fill with -10000 or less, which must not wid
 FILLS = ((-65536.0, -65472.0), (-3.41e38, -1e37), (-math.inf, -1e307))
 # Tolerance in eps, up to each eps. Wide types collect a runtime's roundings; narrow ones show only the last few.
 STEPS = ((1e-6, 256.0), (1e-2, 2.0), (math.inf, 0.5))
+MOST_MEANS = 32.0  # in the magnitude, so that a few large values don't excuse all the others
 PROBABILITY_STEPS = 2048.0  # a probability is off by as much, relatively, as its logit is absolutely
 
 
@@ -46,9 +47,16 @@ class Rule:
 
     def default_rtol(self, precision: Precision) -> float:
         rtol = precision.eps * next(steps for most, steps in STEPS if precision.eps <= most)
+        if self.kind == "logits" and precision.eps > STEPS[0][0]:
+            return min(rtol, precision.eps)  # at -70, one step of bf16 is already a factor of 1.6
         if self.kind != "probabilities":
             return rtol
         return max(2 * rtol, PROBABILITY_STEPS * min(precision.eps, precision_of(F32).eps))
+
+    def default_atol(self, precision: Precision, magnitude: float) -> float:
+        """A row of logits is shifted by as much as its peak was rounded."""
+        rtol = self.default_rtol(precision)
+        return (max(rtol, precision.eps) / 2 if self.kind == "logits" else rtol) * magnitude + precision.floor
 
 
 class Case(NamedTuple):
@@ -62,7 +70,8 @@ At = Entries[Case]
 
 def find_magnitude(at: At) -> dict[str, Term]:
     value = at.entry("expected")
-    return {"magnitude": Term("most", at.where((value > LOWEST_MAGNITUDE) & (value < math.inf), abs(value), 0.0))}
+    size = at.where((value > LOWEST_MAGNITUDE) & (value < math.inf), abs(value), 0.0)
+    return {"largest": Term("most", size), "total": Term("sum", size), "sized": at.count(size > 0.0)}
 
 
 def find_peaks(at: At) -> dict[str, Term]:

@@ -101,17 +101,21 @@ class _Diff:
         return block.per_row(self.rows) if self.rows else None
 
     def _magnitude(self, progress: Progress) -> float:
-        def work(block: Block) -> float:
+        def work(block: Block) -> tuple[float, float, float]:
             block.sweep(diff_rules.find_magnitude, None)
             counted = self._counted(block)
-            return float(block.rows["magnitude"].max(initial=0.0, where=True if counted is None else counted))
+            rows = {name: values if counted is None else values[counted] for name, values in block.rows.items()}
+            with np.errstate(over="ignore"):
+                return float(rows["largest"].max(initial=0.0)), float(rows["total"].sum()), float(rows["sized"].sum())
 
-        return max(self.grid.walk(self.readers, {}, work, progress))
+        largest, totals, counts = zip(*self.grid.walk(self.readers, {}, work, progress), strict=True)
+        mean = float(f"{sum(totals) / max(sum(counts), 1):.6g}")  # rounded, since its last bits depend on the tiles
+        return float(min(max(largest), diff_rules.MOST_MEANS * mean))
 
     def _numbers(self, magnitude: float) -> dict[str, float]:
         rule, precision = self.rule, self.precision
         rtol = 0.0 if self.integers else rule.default_rtol(precision)
-        atol = 0.0 if self.integers else rtol * magnitude + precision.floor
+        atol = 0.0 if self.integers else rule.default_atol(precision, magnitude)
         return {
             "rtol": rule.slack * (rtol if rule.rtol is None else rule.rtol),
             "atol": rule.slack * (atol if rule.atol is None else rule.atol),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
-from softmaxkit.sources import Region, Shape, Source
+from softmaxkit.sources import Shape, Source
 from softmaxkit.verify.tolerance import Tolerance
 
 
@@ -37,7 +37,3 @@ class Evidence:
     first_failing_row: Shape  # in C order
     last_passing_row: Shape | None
     blocked: Blocked | None = None
-
-    def region_of(self, row: Shape) -> Region:
-        shape, axes = self.problem.shape, self.problem.axes
-        return tuple(slice(0, shape[axis]) if axis in axes else slice(at, at + 1) for axis, at in enumerate(row))

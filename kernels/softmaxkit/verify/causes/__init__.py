@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from softmaxkit.verify.causes import axes, extremes, gradients, logits, masking, precision, storage, sums
+from softmaxkit.verify.causes import axes, extremes, gradients, logits, masking, precision, storage, sums, tiling
 from softmaxkit.verify.causes.replay import Suspect
 from softmaxkit.verify.causes.sample import Sample
 
@@ -38,6 +38,8 @@ KNOWN = (
           "Decide what a row with nothing kept gives, and write that apart: -inf - -inf is NaN."),
     Known("wrong-op", logits.wrong_op, forward,
           "Call the other operation, or check against the one that ran."),
+    Known("swapped-arguments", logits.swapped_arguments, forward,
+          "Give the logits first, and the result second."),
     Known("grad-passed-through", gradients.passed_through, backward,
           "dx = dy holds only where softmax is fused with cross-entropy; elsewhere apply the Jacobian."),
     Known("grad-diagonal-only", gradients.diagonal_only, backward,
@@ -78,10 +80,22 @@ KNOWN = (
           "Load -inf into the lanes beyond the row's end, or mask them out of the sum."),
     Known("tail-dropped", sums.tail_dropped, always,
           "Handle the last partial vector in every loop: the maximum, the sum and the store."),
+    Known("unstated-mask", masking.unstated_mask, forward,
+          "Give the check the mask, lengths or causal option that the other side used, or remove it there."),
+    Known("wrong-bias", logits.wrong_bias, on_logits,
+          "Pass the bias on to the kernel, and add it after the scale and the cap."),
+    Known("stale-sum", tiling.stale_sum, forward,
+          "Multiply the running sum by exp(old maximum - new maximum) before adding a block."),
+    Known("epsilon-added", sums.epsilon_added, forward,
+          "Remove it: once the maximum is subtracted the sum is at least 1, and log p is x - max - log(sum)."),
+    Known("dropout", logits.dropout, forward,
+          "Put the model in evaluation mode, or save the probabilities before the dropout."),
     Known("unwritten-rows", storage.unwritten_rows, always,
           "Round the count of tiles up, and use 64-bit offsets."),
     Known("permuted-layout", storage.permuted_layout, always,
           "Convert between the layouts, or honour the strides, on the way in and on the way out."),
+    Known("split-rows", tiling.split_rows, forward,
+          "Merge every block's maximum and sum before any block is divided."),
     Known("log-of-softmax", extremes.log_of_softmax, forward,
           "Compute x - max - log(sum), never the logarithm of a stored probability."),
     Known("clipped-logits", extremes.clipped_logits, forward,
@@ -95,7 +109,7 @@ KNOWN = (
     Known("quantised", precision.quantised, forward,
           "Compare with a float output, or accept one step; saturate the winner instead of letting it wrap."),
     Known("wrong-scale", logits.wrong_scale, always,
-          "Apply the scale once, forward and backward. exp2 needs the logits times log2(e), and exp does not."),
+          "Multiply by the scale and divide by the temperature once, in both passes. Only exp2 needs log2(e)."),
     Known("softcap", logits.softcap, on_logits,
           "Use the same cap on both sides."),
     Known("sink", sums.sink, on_logits,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from softmaxkit.verify.causes.sample import Sample
 HEAD_SIZES = (2, 4, 8, 16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512)
 FACTORS = (1.0, 0.01, 0.04, 0.12, 0.3, 0.6, 1.5, 2.5, 4.0, 8.0, -1.0)
 CAPS = (3.0, 10.0, 30.0, 100.0, 1000.0)
+DROPOUT_RATES = (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 SMALLEST_FACTOR = 1e-3  # below it the result no longer depends on the input
 
 
@@ -43,6 +45,29 @@ def not_applied(sample: Sample) -> Replays:
     for stage, (values, size) in stages.items():
         allowed = sample.rounding_of(np.nan_to_num(size, posinf=0.0, neginf=0.0))
         yield Replay(sample, f"returned {stage}", {"returned": stage}, expected=values, allowed=allowed)
+
+
+def swapped_arguments(sample: Sample) -> Replays:
+    if not sample.is_excerpt:
+        swapped = replace(sample.given(x=sample.observed), observed=sample.inputs["x"])
+        yield Replay(swapped, "the first tensor is the right result for the second")
+
+
+def wrong_bias(sample: Sample) -> Replays:
+    if "bias" in sample.inputs:
+        yield Replay(sample.given(bias=None), "left the bias out", {"factor": 0.0})
+        scale = sample.options.scale
+        yield Replay(sample.given(bias=sample.wide("bias") * scale), "added the bias before scaling", {"factor": scale})
+
+
+def dropout(sample: Sample) -> Replays:
+    zero = sample.seen == 0
+    wrong = sample.shares > 1
+    if sample.options.logarithm or not ((wrong & zero).any() and (wrong & ~zero).any()):
+        return
+    for rate in DROPOUT_RATES:
+        summary = f"zeroed some entries and divided the rest by {1 - rate:g}: dropout of {rate:g}"
+        yield Replay(sample, summary, {"rate": rate}, expected=np.where(zero, 0.0, sample.right / (1 - rate)))
 
 
 def wrong_scale(sample: Sample) -> Replays:
@@ -82,6 +107,8 @@ def _factors(sample: Sample, result_for: Callable[[float], Array], scale: float)
         return
     known = {"the factor is left out": 1 / scale, "the factor is applied twice": scale, "the sign is wrong": -1.0}
     known |= {"it divides by the factor": scale**-2, "times log2(e)": math.log2(math.e), "times ln 2": math.log(2)}
+    temperature = sample.options.temperature
+    known |= {"it multiplies by the temperature": temperature**2, "the temperature is left out": temperature}
     known |= {f"that is 1/sqrt({size})": size**-0.5 / scale for size in HEAD_SIZES}
     known |= {f"times 1/sqrt({size})": size**-0.5 for size in HEAD_SIZES}
     for name, factor in known.items():

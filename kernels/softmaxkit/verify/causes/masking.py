@@ -5,12 +5,14 @@ import itertools
 import numpy as np
 
 from softmaxkit.dtypes import F64, Array
+from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.verify.causes.reading import gather
 from softmaxkit.verify.causes.replay import Proof, Replay, Replays
 from softmaxkit.verify.causes.sample import Sample
 
 NAMES = {"mask": "the mask", "lengths": "the lengths", "causal": "the causal mask", "window": "the window"}
-WEAK_FILLS = (-1e4, -1e9, -65504.0, -1e6, -1e5, -5e4, -3e4, -1e3, -1e2)
+FILLS = (-1e4, -1e9, -65504.0, -1e6, -1e5, -5e4, -3e4, -1e3, -1e2)
+WEAK_FILLS = (*itertools.product(FILLS, (True, False)), (0.0, False))  # and whether it is added; x * mask gives 0
 MOST_PLACEMENTS = 24
 UNDERFLOW = -750.0  # exp of less is 0, even in f64
 
@@ -18,6 +20,24 @@ UNDERFLOW = -750.0  # exp of less is 0, even in f64
 def mask_ignored(sample: Sample) -> Replays:
     for names in _subsets(sample):
         yield Replay(sample.keeping(**dict.fromkeys(names)), f"ignored {_spelt(names)}", {"ignored": names})
+
+
+def unstated_mask(sample: Sample) -> Replays:
+    problem = sample.origin.evidence.problem
+    if "causal" not in sample.keeps and problem.axes == (len(problem.shape) - 1,) != (0,):
+        queries, keys = problem.shape[-2:]
+        for diagonal, name in {keys - queries: "bottom-right", 0: "top-left"}.items():
+            causal = sample.keeping(causal=_ahead(sample) <= diagonal)
+            stated = {"causal": keys == queries or name}
+            yield Replay(causal, "applied a causal mask that the check wasn't told of", stated, stated)
+    dropped = sample.log_seen <= HIGHEST_FILL
+    uniform = (sample.seen == sample.seen[:, :1]).all(1, keepdims=True) & sample.failing[:, None]
+    wrong = sample.shares > 1
+    # Stray zeros leave the other entries as they were.
+    if (wrong & dropped).any() and (wrong & ~dropped).any() and not sample.open_ended:
+        masked = sample.keeping(mask=sample.keeps.get("mask", True) & ~dropped & ~uniform)
+        summary = "dropped entries that the check keeps, and normalised the rest"
+        yield Replay(masked, summary, {"causal": False}, proof=Proof.PATTERN)
 
 
 def mask_inverted(sample: Sample) -> Replays:
@@ -57,7 +77,7 @@ def mask_after_softmax(sample: Sample) -> Replays:
 
 
 def weak_fill(sample: Sample) -> Replays:
-    for fill, added, names in itertools.product(WEAK_FILLS, (True, False), _subsets(sample)):
+    for (fill, added), names in itertools.product(WEAK_FILLS, _subsets(sample)):
         if fill + (sample.logits.max() if added else 0.0) - sample.peak.min() < UNDERFLOW:
             continue
         filled = ~np.logical_and.reduce([sample.keeps[name] for name in names]) & ~sample.empty

@@ -15,6 +15,7 @@ from softmaxkit.verify.causes.sample import Sample
 WIDTHS = tuple(1 << power for power in range(2, 13))
 LANES = (1, 8, 16, 4, 32, 64, 2)
 MOST_SUMMED = 1 << 24  # entries, over all the orders of summation that are tried for one type
+EPSILONS = tuple(float(f"1e-{digits}") for digits in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 20))
 HEADS, ROWS_PER_HEAD = 4, 4
 
 
@@ -94,6 +95,17 @@ def _serial_sum(terms: Array, dtype: DType, lanes: int) -> Array:
     padded[:, : terms.shape[1]] = terms
     by_lane = np.cumsum(padded.reshape(len(terms), -1, lanes), 1, dtype)[:, -1]
     return np.cumsum(by_lane, 1, dtype)[:, -1:]
+
+
+def epsilon_added(sample: Sample) -> Replays:
+    suspect = _sum_is_suspect(sample)
+    for epsilon in EPSILONS:
+        parameters = {"epsilon": epsilon}
+        if suspect:
+            yield Replay(sample.with_term(math.log(epsilon) + sample.peak), f"added {epsilon:g} to the sum", parameters)
+        if sample.options.logarithm:
+            expected = np.logaddexp(sample.log_y, math.log(epsilon))
+            yield Replay(sample, f"took log(p + {epsilon:g})", parameters, expected=expected)
 
 
 def sink(sample: Sample) -> Replays:
