@@ -57,6 +57,14 @@ for _ in range(10):
         os._exit(not is_right())
     assert os.waitpid(child, 0)[1] == 0
 """,
+    "exit while busy": """
+large = np.tile(x, (50, 1))
+def work(out=sk.softmax(large)):
+    while True:
+        sk.softmax(large, out=out, threads=1)
+threading.Thread(target=work, daemon=True).start()
+time.sleep(0.05)
+""",
     "ctrl-c": """
 from softmaxkit.native import kernels
 kernels.ENTRIES_PER_CALL = 1 << 16

@@ -58,4 +58,4 @@ def test_every_stored_type(dtype):
     generated, interpreted = both(
         diff_rules.find_magnitude, None, (9, 37, 1), lambda rng, shape: rng.uniform(0, 100, shape).astype(dtype)
     )
-    np.testing.assert_array_equal(generated["magnitude"], interpreted["magnitude"])
+    np.testing.assert_array_equal(generated["largest"], interpreted["largest"])

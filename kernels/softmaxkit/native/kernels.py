@@ -46,7 +46,8 @@ class Compiled:
     def run(self, places: list[int], threads: int, stage: int = 0, stages: int = 1) -> None:
         if threads > 1 and self.follows_affinity:
             threads = min(threads, system.usable_cores())
-        scratch, constants = pool.scratch.address, self.plan.constants
+        # Held here, since a daemon thread loses its thread-local values at exit, even in mid-kernel.
+        (_owner, scratch), constants = pool.scratch.memory, self.plan.constants
         for first, last in self.batches:
             frame = self.pack(first, last, threads, stage, stages, scratch + fused.STASH_START, *places) + constants
             if threads == stages == 1:

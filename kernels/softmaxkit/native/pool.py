@@ -182,7 +182,7 @@ def _aligned_memory(size: int) -> tuple[object, int]:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.owner, self.address = _aligned_memory(SCRATCH_BYTES)
+        self.memory = _aligned_memory(SCRATCH_BYTES)
 
 
 scratch = _Scratch()
@@ -208,7 +208,7 @@ class Pool:
         """Run a kernel on `threads` threads, or on this one alone while another caller has the pool."""
         if threads > self._threads:
             self._grow(threads)
-        self._launch(frame, scratch.address, self.address, kernel)
+        self._launch(frame, scratch.memory[1], self.address, kernel)
 
     def _set(self, offset: int, value: int) -> None:
         ctypes.c_uint64.from_address(self.address + offset).value = value
