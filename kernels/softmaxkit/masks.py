@@ -66,4 +66,6 @@ def _not_a_mask(value: float, kind: MaskKind, operand: str) -> InputError:
     reason = f"the mask holds {float(value):g}, but one read as {kind} has only {allowed}"
     if operand != "mask":
         return InputError(reason, operand=operand)
-    return InputError(f"{reason}. Save it as bool, unless its values are to be added as a bias", {"bias": ...}, operand="mask")
+    return InputError(
+        f"{reason}. Save it as bool, unless its values are to be added as a bias", {"bias": ...}, operand="mask"
+    )

@@ -15,7 +15,6 @@ from softmaxkit.native.variant import (
     RECORD_BYTES,
     STEPS,
     Formula,
-    Pattern,
     Variant,
     Walker,
 )
@@ -30,13 +29,14 @@ class Thresholds(NamedTuple):
     least_rows: int  # in a unit
     prefetch_from: float  # bytes of the result
     pipeline_from: float
-    stream_from: float
+    stream_from: float  # twice the result's bytes count in a backward pass, which reads as many
     least_streamed: int  # bytes of the result that lie together: its edges can't stream
 
 
-THRESHOLDS: dict[Pattern, Thresholds] = {
-    "rows": Thresholds(4 * KIB, 1, 8 * MIB, 128 * KIB, 20 * MIB, 1 * KIB),
+THRESHOLDS = {
+    "rows": Thresholds(4 * KIB, 1, 8 * MIB, 128 * KIB, 18 * MIB, 1 * KIB),
     "short": Thresholds(8 * KIB, 16, 8 * MIB, math.inf, math.inf, 0),
+    "short, bound by memory": Thresholds(2 * KIB, 16, 0, 0, math.inf, 0),
     "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 2 * KIB),
 }
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
@@ -91,7 +91,8 @@ class Planner:
         self, problem: Problem, arrangement: Arrangement, lanes: int, threads: int, whole: bool = True
     ) -> None:
         self.problem, self.arrangement, self.lanes, self.threads = problem, arrangement, lanes, threads
-        self.pattern, self.thresholds = arrangement.pattern, THRESHOLDS[arrangement.pattern]
+        self.pattern, self.out_bytes = arrangement.pattern, size_in_bytes(problem.operands["out"])
+        self.thresholds = self._thresholds()
         self.shape, self.strides, self.formula = problem.shape, strides_of(problem), formula_of(problem)
         self.staged, self.size = "totals" in problem.operands, problem.compute_dtype.itemsize
         self.run = extent(arrangement.run_axes, self.shape)
@@ -102,7 +103,6 @@ class Planner:
         self.groups, self.lane_axis = self._row_groups()
         self.rows = extent(self.groups[self.lane_axis], self.shape)
         self.interleaved = extent(arrangement.thin_axes, self.shape)
-        self.out_bytes = size_in_bytes(problem.operands["out"])
         self.capacity = self._capacity()
         self.streams = whole and self._streams()
         self.unit_extents = [extent(group, self.shape) for group in self.groups]
@@ -126,6 +126,11 @@ class Planner:
         layout = f"{len(FLOAT_FIELDS)}d{len(fields)}q"
         constants = struct.pack(layout, *map(floats.get, FLOAT_FIELDS), *map(numbers.get, fields))
         return Plan(variant, constants, self.units, self.blocks)
+
+    def _thresholds(self) -> Thresholds:
+        usual = THRESHOLDS[self.pattern]
+        bound = self.pattern == "short" and not self.problem.takes_logits and self.out_bytes >= usual.prefetch_from
+        return THRESHOLDS["short, bound by memory"] if bound else usual
 
     def _row_groups(self) -> tuple[list[Shape], int]:
         """The axes that count rows, coalesced, and which group of them a unit extends along."""
@@ -169,7 +174,10 @@ class Planner:
     def _streams(self) -> bool:
         size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
         together = self.groups[self.lane_axis] if self.pattern == "columns" else self.arrangement.run_axes
-        if self.out_bytes < self.thresholds.stream_from or _stride(strides, together) != size:
+        if (
+            self.out_bytes * (1 + self.formula.backward) < self.thresholds.stream_from
+            or _stride(strides, together) != size
+        ):
             return False
         if extent(together, self.shape) * size < self.thresholds.least_streamed:
             return False
