@@ -46,7 +46,7 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if "bash" in dict(blocks(page))], ids=lambda page: page.name)
 def test_examples_that_cannot_run_still_parse(page):
     scripts = [text.replace("\\\n", "") for language, text in blocks(page) if language == "bash"]
-    for line in re.findall(r"\bsoftmaxkit (.*)", "\n".join(scripts)):
+    for line in re.findall(r"\bsoftmaxkit ([^>\n]*)", "\n".join(scripts)):
         words = shlex.split(line, comments=True)
         assert commands.parse(words).command == words[0]
 
