@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from softmaxkit import dtypes, system, tiles
+from softmaxkit import dtypes, tiles
 from softmaxkit.dtypes import BOOL, Array
 from softmaxkit.errors import InputError
 from softmaxkit.sources import InMemory, Mapped, Source
@@ -44,11 +44,10 @@ def as_keep(source: Source, kind: MaskKind, invert: bool = False, operand: str =
 def kept_array(mask: Array) -> Array:
     """`as_keep` for an array. Each stored value is converted once, even if the caller has broadcast it already."""
     stored = InMemory(mask[*(slice(None if stride else 1) for stride in mask.strides), ...])
-    source, kept = as_keep(stored, kind_of(stored)), InMemory(np.empty_like(stored.array, BOOL))
-    threads = system.usable_cores() if stored.array.size > 2 * tiles.CACHED_ENTRIES else 1
-    for _ in tiles.walk(tiles.scan(stored), lambda region: kept.write(region, source.read(region)), threads):
-        pass
-    return np.broadcast_to(kept.array, mask.shape)
+    source, kept = as_keep(stored, kind_of(stored)), np.empty_like(stored.array, BOOL)
+    for region in tiles.scan(stored):
+        kept[region] = source.read(region)
+    return np.broadcast_to(kept, mask.shape)
 
 
 def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
