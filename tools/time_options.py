@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import softmaxkit as sk
+from softmaxkit.timing.forms import FUNCTIONS
+from softmaxkit_cli.errors import flags_for
 
 SHAPES = ((3, 4, 37, 37), (5, 12, 777, 777))
-FLAGS = {"dy": "grad", "from_logits": "from"}
 random = np.random.default_rng(7)
 
 
@@ -69,21 +70,20 @@ def api_calls(x, keywords):
     """A call of the kernel, and a check of its result."""
     settings = dict(keywords)
     x, dy, op = settings.pop("x", x), settings.pop("dy", None), settings.pop("op", "softmax")
-    function = getattr(sk, op.replace("-", "_") + "_backward" * (dy is not None))
-    run = partial(function, x, *([] if dy is None else [dy]), **settings)
+    run = partial(FUNCTIONS[op, dy is not None], x, *([] if dy is None else [dy]), **settings)
     out = run()
     return partial(run, out=out), lambda: sk.check(x, out, op=op, grad=dy, **settings).raise_if_failed()
 
 
 def commands(x, keywords, folder):
-    words = []
+    flags = {}
     for name, value in ({"x": x} | keywords).items():
         if isinstance(value, np.ndarray):
             np.save(folder / name, value)
             value = f"{name}.npy"
-        flag = "--" + FLAGS.get(name, name).replace("_", "-")
-        text = "logits" if name == "from_logits" else ",".join(map(str, np.atleast_1d(value)))
-        words += [] if name == "x" else [flag] if text == "True" else [flag, text]
+        flags["grad" if name == "dy" else name] = value
+    del flags["x"]
+    words = flags_for(flags)
     call = partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
     def run():

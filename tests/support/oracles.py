@@ -127,7 +127,7 @@ def assert_matches(case, observed):
     winner = 4 * 2.0**-52 * (case.op == "log-softmax" and case.dy is None)  # PyTorch takes log(1 + rest)
     slack = compute_eps * (4 * rounding + (8 + 300 * wide) * size) + winner
     assert observed.shape == case.x.shape
-    bound = {2: 0.55, 4: 8 if wide else 0.55, 8: 0}[observed.dtype.itemsize]  # `slack` has the compute type's 8
+    bound = {2: 0.55, 4: 2 if wide else 0.55, 8: 0}[observed.dtype.itemsize]  # an f32 result takes f32's exp
     assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= bound, case
 
 

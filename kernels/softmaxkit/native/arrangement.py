@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from softmaxkit.native.rows import patch_steps
 from softmaxkit.native.variant import Pattern, ramp_name
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
@@ -69,7 +70,7 @@ def _choose_pattern(problem: Problem, run: Shape, inside: list[Shape], lanes: in
         return ("short" if steps < _least_row_vectors(problem) * lanes else "rows"), ()
     width, x = extent(inside[-1], problem.shape), problem.operands["x"]
     dense = len(inside) == 1 and x.strides[run[-1]] == width * x.strides[inside[-1][-1]]
-    fills_vectors, patch = 2 * width > lanes, lanes // math.gcd(lanes, width)
+    fills_vectors, (patch, _) = 2 * width > lanes, patch_steps(width, lanes)
     if dense and width <= MOST_INTERLEAVED and steps >= patch * LEAST_INTERLEAVED_PATCHES[fills_vectors]:
         return "rows", inside[-1]
     if fills_vectors:

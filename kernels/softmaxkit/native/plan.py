@@ -158,8 +158,7 @@ class Planner:
 
     def _strip(self) -> int:
         """The least rows in a strip of columns: narrow ones stay in a near cache, and wide ones read faster."""
-        least = self.thresholds.least_rows
-        held = least * self.length * self.size
+        least, held = self.thresholds.least_rows, self._narrowest_strip_bytes()
         if self._stays_in_last_cache() or 6 * held > STASH_BYTES:  # a pipeline holds three strips, twice this wide
             return min(MOST_ROWS, -(-self.rows // least) * least)
         if self.out_bytes <= CACHED_BYTES or held <= self.thresholds.unit_bytes:
@@ -168,8 +167,10 @@ class Planner:
 
     def _stays_in_last_cache(self) -> bool:
         """Whether columns are too long for a near cache, in a tensor that is cheap to read again."""
-        held = self.thresholds.least_rows * self.length * self.size
-        return held > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES
+        return self._narrowest_strip_bytes() > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES
+
+    def _narrowest_strip_bytes(self) -> int:
+        return self.thresholds.least_rows * self.length * self.size
 
     def _streams(self) -> bool:
         size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
