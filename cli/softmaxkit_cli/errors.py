@@ -3,12 +3,18 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from softmaxkit.errors import InputError, SoftmaxkitError
+from softmaxkit.placement import PlacementError
 
 
 class CommandError(SoftmaxkitError):
     """A file or a flag is at fault."""
+
+
+class UnreadableError(CommandError):
+    """One tensor can't be read, though the others in its file may be."""
 
 
 def flags_for(keywords: Mapping[str, object]) -> list[str]:
@@ -23,11 +29,11 @@ def _flag_for(name: str, value: object) -> list[str]:
         return ["--causal", "--align", value]
     if name == "max_memory" and isinstance(value, int):
         return ["--max-memory", f"{-(-value >> 20)}M"]
-    flag = "--" + name.replace("_", "-")
+    flag = "--as" if name == "kind" else "--" + name.replace("_", "-")
     if isinstance(value, bool):
         return [flag] if value else []
     if isinstance(value, tuple):
-        return [flag, ",".join(map(str, value))]
+        return [flag, _commas(value)]
     return [flag, "FILE" if value is ... else str(value)]
 
 
@@ -52,4 +58,23 @@ def naming(files: Mapping[str, object]) -> Iterator[None]:
     except InputError as error:
         if error.operand is None or error.operand not in files:
             raise
-        raise CommandError(f"{files[error.operand]}: {describe(error)}") from error
+        file = files[error.operand]
+        raise CommandError(
+            f"{file}: {_placings(error, file) if isinstance(error, PlacementError) else describe(error)}"
+        ) from error
+
+
+def _placings(error: PlacementError, file: Any) -> str:
+    """Each way that a tensor fits, as it is typed."""
+    if error.operand == "mask":
+        ways = [
+            f"--mask-axes {_commas(axes)} for {list(shape)}"
+            for axes, shape in zip(error.placements, error.shapes, strict=True)
+        ]
+    else:
+        ways = [str(file._replace(shape=shape)) for shape in error.shapes]
+    return f"{error.finding}; use {' or '.join(ways)}"
+
+
+def _commas(numbers: tuple[int, ...]) -> str:
+    return ",".join(map(str, numbers))

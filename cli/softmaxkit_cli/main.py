@@ -1,25 +1,47 @@
 """The process: quick to start and to end, with one exit status for each outcome."""
 
 import gc
+import io
 import os
 import signal
 import sys
 from contextlib import suppress
 
-INTERRUPTED = 130
+NOT_DONE, INTERRUPTED = 2, 130
 
 
 def main() -> None:
     gc.disable()  # imports make objects by the hundred thousand, and no garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no matrix is multiplied, and its idle threads spin
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
-    try:
-        from softmaxkit_cli.session import respond
-
-        status = respond(sys.argv[1:])
-    except KeyboardInterrupt:
-        status = INTERRUPTED
+    _prepare_streams()
+    status = _outcome()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
     os._exit(status)  # jobs close what they open, and unloading modules takes longer than a small job
+
+
+def _prepare_streams() -> None:
+    """Any name can then be printed in any encoding, and printing to a closed stream is an OSError."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDONLY), "w"))
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _outcome() -> int:
+    """Python and Rich would both exit with 1, which here means a mismatch."""
+    try:
+        from softmaxkit_cli.session import respond
+
+        return respond(sys.argv[1:])
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except SystemExit as leaving:
+        return NOT_DONE if leaving.code else 0
+    except Exception:
+        with suppress(Exception):
+            sys.excepthook(*sys.exc_info())
+        return NOT_DONE

@@ -11,6 +11,7 @@ from typing import IO
 import typer
 
 from softmaxkit_cli import commands
+from softmaxkit_cli.errors import describe
 from softmaxkit_cli.jobs.base import EXIT_STATUS, Record, new_record
 from softmaxkit_cli.main import INTERRUPTED
 from softmaxkit_cli.reports.plain import printable, to_json
@@ -41,9 +42,9 @@ def respond(words: Sequence[str]) -> int:
         record = new_record(name, status="error", error=commands.explain(error, name))
     try:
         _present(record, as_json, stream)
-    except OSError as error:
+    except Exception as error:
         with suppress(OSError):
-            print(f"error: the report can't be printed: {error.strerror}", file=sys.stderr)
+            print(f"error: the report can't be printed: {describe(error)}", file=sys.stderr)
         return EXIT_STATUS["error"]
     return status or EXIT_STATUS[record["status"]]
 
@@ -53,7 +54,7 @@ def _present(record: Record, as_json: bool, stream: IO[str]) -> None:
         print(f"error: {printable(record['error'])}", file=sys.stderr)
     if as_json:
         print(to_json(record), file=stream)
-    elif not record["error"]:
+    elif not record["error"] or record.get("tensors"):
         from softmaxkit_cli.reports.terminal import console_for
 
         console = console_for(stream)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from softmaxkit import system
 from softmaxkit.api import log_softmax, log_softmax_backward, softmax, softmax_backward
 from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from softmaxkit.verify.api import check, diff
     from softmaxkit.verify.records import Difference, MismatchError, Verdict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BackendError",
     "Difference",
@@ -33,4 +34,5 @@ if not TYPE_CHECKING:
         """Verifying is imported on first use, so that programs which only compute start sooner."""
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.verify.{_LAZY[name]}"), name)
+        with system.no_fork:
+            return getattr(importlib.import_module(f"{__name__}.verify.{_LAZY[name]}"), name)

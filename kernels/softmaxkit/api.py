@@ -6,7 +6,8 @@ from numpy.typing import ArrayLike
 
 from softmaxkit.calls import call
 from softmaxkit.dtypes import Array
-from softmaxkit.options import Alignment, EmptyRows, Layout
+from softmaxkit.errors import InputError
+from softmaxkit.options import LAST_AXIS, Alignment, EmptyRows, Layout
 
 Axes = int | tuple[int, ...]
 
@@ -39,7 +40,7 @@ class BackwardKeywords(Keywords, total=False):
     accumulate: bool
 
 
-def softmax(x: ArrayLike, axis: Axes = -1, **keywords: Unpack[Keywords]) -> Array:
+def softmax(x: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[Keywords]) -> Array:
     """exp(z) over its sum along `axis`, where z = (softcap * tanh(scale * x / softcap) + bias) / temperature.
 
     Keywords, all optional:
@@ -60,21 +61,31 @@ def softmax(x: ArrayLike, axis: Axes = -1, **keywords: Unpack[Keywords]) -> Arra
     return call("softmax", x, None, axis, keywords)
 
 
-def log_softmax(x: ArrayLike, axis: Axes = -1, **keywords: Unpack[Keywords]) -> Array:
+def log_softmax(x: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[Keywords]) -> Array:
     """The logarithm of `softmax`, never taken of a rounded value. Takes the same keywords."""
     return call("log-softmax", x, None, axis, keywords)
 
 
-def softmax_backward(y: ArrayLike, dy: ArrayLike, axis: Axes = -1, **keywords: Unpack[BackwardKeywords]) -> Array:
+def softmax_backward(
+    y: ArrayLike, dy: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[BackwardKeywords]
+) -> Array:
     """The gradient at x, from `softmax`'s saved output `y` and the gradient `dy` at that output.
 
     Takes `softmax`'s keywords, and:
         from_logits: `y` is x itself. `softcap` needs this.
         accumulate: add the gradient to what `out` holds.
     """
-    return call("softmax", y, dy, axis, keywords)
+    return call("softmax", y, _required(dy), axis, keywords)
 
 
-def log_softmax_backward(y: ArrayLike, dy: ArrayLike, axis: Axes = -1, **keywords: Unpack[BackwardKeywords]) -> Array:
+def log_softmax_backward(
+    y: ArrayLike, dy: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[BackwardKeywords]
+) -> Array:
     """Like `softmax_backward`, for `log_softmax`."""
-    return call("log-softmax", y, dy, axis, keywords)
+    return call("log-softmax", y, _required(dy), axis, keywords)
+
+
+def _required(dy: ArrayLike | None) -> ArrayLike:
+    if dy is None:
+        raise InputError("dy is None, but the backward pass needs the gradient at the output", operand="dy")
+    return dy

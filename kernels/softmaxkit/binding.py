@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Integral
 
-from softmaxkit import dtypes
+from softmaxkit import dtypes, placement
 from softmaxkit.dtypes import F32, F64, DType, name_of
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import Blocking, blocking_of
@@ -39,8 +38,6 @@ def bind(
 
 def reduced_axes(options: Options, rank: int) -> Shape:
     given = options.axis if isinstance(options.axis, tuple) else (options.axis,)
-    if not given or not all(isinstance(axis, Integral) for axis in given):
-        raise InputError(f"axis must be one or more whole numbers, not {options.axis!r}")
     for axis in given:
         if not -rank <= axis < rank:
             reason = f"axis {axis} is out of range: with {rank} axes, use {-rank} to {rank - 1}"
@@ -51,11 +48,6 @@ def reduced_axes(options: Options, rank: int) -> Shape:
     if options.flatten and len(axes) > 1:
         raise InputError("flatten takes a single axis, and normalises all from that one on")
     return tuple(range(axes[0], rank) if options.flatten else axes)
-
-
-def broadcasts(shape: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in pairs)
 
 
 def _check_direction(options: Options, inputs: Mapping[str, Source]) -> None:
@@ -95,38 +87,13 @@ def _place(name: str, source: Source, stored: Shape, axes: Shape, blocking: Bloc
     if name in FULL_SIZE:
         return reshaped(source, stored)
     if blocking and name not in PER_ROW and len(source.shape) == len(stored):
-        return reshaped(source, _per_entry_shape(name, source.shape, stored))
+        return reshaped(source, placement.per_entry(name, source.shape, stored, axes))
     shape = blocking.logical_shape(stored) if blocking else stored
-    if name in PER_ROW:
-        placed = reshaped(source, _per_row_shape(name, source.shape, shape, axes))
+    if name == "sinks" and len(shape) == 4 and source.shape == (shape[1],) and 1 not in axes:
+        laid: Shape = (1, shape[1], 1, 1)  # one for each head
     else:
-        placed = reshaped(source, _per_entry_shape(name, source.shape, shape))
-    return blocking.stored(placed) if blocking else placed
-
-
-def _per_entry_shape(name: str, given: Shape, shape: Shape) -> Shape:
-    if not broadcasts(given, shape):
-        reason = f"{name} has shape {list(given)}, which does not broadcast to {list(shape)}"
-        raise InputError(reason + _batch_hint(given, shape), operand=name)
-    return (1,) * (len(shape) - len(given)) + given
-
-
-def _per_row_shape(name: str, given: Shape, shape: Shape, axes: Shape) -> Shape:
-    rows = tuple(length for axis, length in enumerate(shape) if axis not in axes)
-    if name == "sinks" and len(shape) == 4 and given == (shape[1],) and 1 not in axes:
-        return (1, shape[1], 1, 1)
-    if len(given) == len(shape) and broadcasts(given, shape) and all(given[axis] == 1 for axis in axes):
-        return given
-    if not broadcasts(given, rows):
-        reason = f"{name} has shape {list(given)}, which does not broadcast to one per row, {list(rows)}"
-        raise InputError(reason + _batch_hint(given, rows), operand=name)
-    lengths = iter((1,) * (len(rows) - len(given)) + given)
-    return tuple(1 if axis in axes else next(lengths) for axis in range(len(shape)))
-
-
-def _batch_hint(given: Shape, target: Shape) -> str:
-    spread = (*given[:1], *(1,) * (len(target) - len(given)), *given[1:])
-    return f"; if it is per batch item, reshape it to {list(spread)}" if broadcasts(spread, target) else ""
+        laid = (placement.per_row if name in PER_ROW else placement.per_entry)(name, source.shape, shape, axes)
+    return blocking.stored(reshaped(source, laid)) if blocking else reshaped(source, laid)
 
 
 def _describe_out(options: Options, operands: Mapping[str, Operand], out: Tensor | None) -> Operand:

@@ -11,7 +11,7 @@ from softmaxkit.backends.protocol import Kernel
 from softmaxkit.binding import bind
 from softmaxkit.dtypes import BOOL, Array
 from softmaxkit.errors import InputError
-from softmaxkit.options import Op, Options, require_count
+from softmaxkit.options import Op, Options, python_value, require_count
 from softmaxkit.problem import Operand, Problem
 from softmaxkit.sources import InMemory, Source, Tensor, everything
 
@@ -29,31 +29,37 @@ def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Arr
             from softmaxkit.cuda import tensors
 
             return cast(Array, tensors.call(op, x, dy, axis, keywords))
-        x = np.asarray(x)
+        x = as_operand("x", x)
     arrays = {"x": x}
-    key: list[object] = [op, axis, x.shape, x.strides, x.dtype]
+    key: list[object] = [op, *key_of(axis), x.shape, x.strides, x.dtype]
     if dy is not None:
-        arrays["dy"] = dy = np.asarray(dy)
+        arrays["dy"] = dy = as_operand("dy", dy)
         key += dy.shape, dy.strides, dy.dtype
     for name, value in keywords.items():
         if name in TENSORS and value is not None:
             arrays[name] = value = as_operand(name, value)
             key += name, value.shape, value.strides, value.dtype
         else:
-            key += name, value
+            key += name, *key_of(value)
     out = take_out(arrays, keywords)
     try:
         problem, kernel = _prepared[tuple(key)]
     except (KeyError, TypeError):
         problem, kernel = _prepare(op, axis, arrays, keywords)
-        if not isinstance(axis, list):
-            remember(_prepared, tuple(key), (problem, kernel))
+        remember(_prepared, tuple(key), (problem, kernel))
     if out is None:
         arrays["out"] = out = problem.allocate().reshape(x.shape)
     else:
         _detach_from(out, arrays)
     kernel(arrays)
     return out
+
+
+def key_of(value: Any) -> tuple[object, ...]:
+    """With its type, since 1, 1.0 and True are equal but not equally valid."""
+    if isinstance(value, tuple | list):
+        return (tuple(map(key_of, value)),)
+    return type(value), value if isinstance(value, str | int | float | type) else python_value(value)
 
 
 def _is_on_device(x: object, keywords: Mapping[str, Any]) -> bool:
@@ -87,9 +93,24 @@ def as_operand(name: str, value: Any) -> Array:
     if name == "out":
         if not (isinstance(value, np.ndarray) and value.flags.writeable):
             raise InputError("out must be a writable NumPy array")
-        return value
-    array = np.asarray(value)
+        return value if type(value) is np.ndarray else _without_mask(name, value)
+    try:
+        array = np.asarray(value if type(value) is np.ndarray else _without_mask(name, value))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{name} is no array: {error}", operand=name) from error
     return masks.kept_array(array) if name == "mask" and array.dtype != BOOL else array
+
+
+def _without_mask(name: str, value: Held) -> Held:
+    """NumPy would drop a masked array's mask, and compute with the values under it."""
+    masked = sys.modules.get("numpy.ma")
+    parts = value if isinstance(value, list | tuple) else (value,)
+    if masked and any(isinstance(part, masked.MaskedArray) and masked.is_masked(part) for part in parts):
+        advice = "pass its .data, and mask=~its .mask" if name == "x" else "fill its masked entries with .filled(value)"
+        raise InputError(f"{name} is a masked array, whose mask would be ignored; {advice}", operand=name)
+    return value
 
 
 def _detach_from(out: Array, arrays: dict[str, Array]) -> None:
@@ -114,12 +135,20 @@ def validate(
     require_count("threads", keywords.get("threads"))
     others = TENSORS | {"accumulate", "backend", "threads"}
     settings = {name: value for name, value in keywords.items() if name not in others}
-    options = Options(op=op, axis=tuple(axis) if isinstance(axis, list) else axis, **settings)
-    if out is not None and all(out.shape):
-        moving = [stride for stride, length in zip(out.strides, out.shape, strict=True) if length > 1]
-        if 0 in moving:
-            raise InputError("out is broadcast: several of its entries share one place in memory")
+    options = Options(op=op, axis=axis, **settings)
+    if out is not None and all(out.shape) and _may_overlap_itself(out):
+        raise InputError("out is broadcast or overlaps itself: several of its entries share one place in memory")
     return bind(options, inputs, out)
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """Unless each axis steps past all that the faster ones cover."""
+    covered = tensor.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, tensor.strides), tensor.shape, strict=True)):
+        if length > 1 and stride < covered:
+            return True
+        covered += stride * (length - 1)
+    return False
 
 
 def _prepare(op: Op, axis: Any, arrays: Mapping[str, Array], keywords: Mapping[str, Any]) -> tuple[Problem, Kernel]:

@@ -13,8 +13,8 @@ MaskKind = Literal["keep", "additive"]
 HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
 
 
-def kind_of(source: Source) -> MaskKind:
-    """The kind that the first non-zero value shows. Floats that are all zero are additive: nothing is padded."""
+def kind_of(source: Source, invert: bool = False) -> MaskKind:
+    """The kind that the first non-zero value shows. Floats that are all zero pad nothing, inverted or not."""
     if source.dtype.kind != "i" and not dtypes.is_float(source.dtype):
         return "keep"
     for region in tiles.scan(source):
@@ -22,7 +22,7 @@ def kind_of(source: Source) -> MaskKind:
         nonzero = values != 0
         if nonzero.any():
             return "additive" if float(values.flat[nonzero.argmax()]) < 0 else "keep"
-    return "additive" if dtypes.is_float(source.dtype) else "keep"
+    return "additive" if dtypes.is_float(source.dtype) and not invert else "keep"
 
 
 def as_keep(source: Source, kind: MaskKind, invert: bool = False, operand: str = "mask") -> Source:

@@ -13,6 +13,13 @@ EmptyRows = Literal["zero", "nan", "uniform"]
 Layout = Literal["nchw8c", "nchw16c", "nc4hw4", "c4nhw4"]
 
 
+class _Unstated(int):
+    """An axis that the user didn't name."""
+
+
+LAST_AXIS: int = _Unstated(-1)
+
+
 @dataclass(frozen=True)
 class Options:
     """Everything about a computation that isn't a tensor. Checks what it can without seeing shapes."""
@@ -32,8 +39,16 @@ class Options:
     out_dtype: Any = None
 
     def __post_init__(self) -> None:
+        if self.flatten and self.axis is LAST_AXIS:
+            raise InputError("flatten needs the axis to start from, which ONNX takes to be 1", {"axis": 1})
+        use_python_values(self)
+        axes = self.axis if isinstance(self.axis, tuple) else (self.axis,)
+        if not axes or not all(type(axis) is int for axis in axes):
+            raise InputError(f"axis must be one or more whole numbers, not {self.axis!r}")
         require_choice("op", self.op, get_args(Op))
         require_choice("causal", self.causal, (False, True, *get_args(Alignment)))
+        require_choice("flatten", self.flatten, (False, True))
+        require_choice("from_logits", self.from_logits, (False, True))
         require_choice("empty_rows", self.empty_rows, get_args(EmptyRows))
         require_choice("layout", self.layout, (None, *get_args(Layout)))
         require_count("window", self.window)
@@ -52,8 +67,22 @@ class Options:
         return self.op == "log-softmax"
 
 
+def python_value(value: Any) -> Any:
+    """NumPy's scalars, and tensors of no axes, as Python's numbers: arithmetic would round to their type."""
+    if isinstance(value, tuple | list):
+        return tuple(map(python_value, value))
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return value.item()
+    return int(value) if value is LAST_AXIS else value
+
+
+def use_python_values(settings: object) -> None:
+    """Put every field of a frozen dataclass through `python_value`."""
+    vars(settings).update({name: python_value(value) for name, value in vars(settings).items()})
+
+
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
+    if not isinstance(value, str | int | None) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 

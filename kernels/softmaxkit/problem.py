@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from softmaxkit.dtypes import Array, DType
 from softmaxkit.options import Options
 from softmaxkit.sources import Shape, Tensor, allocate, compact_strides, memory_order
+from softmaxkit.system import cached_property
 
 Arrays = Mapping[str, Array]  # by operand: x, dy, mask, bias, lengths, sinks, add_to, out
 

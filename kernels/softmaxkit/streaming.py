@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from softmaxkit import system, tiles
@@ -91,7 +91,7 @@ class Result:
         self._kernels: dict[object, Kernel] = {}
         self._stages: Stages | None = None
         self._totals: Array | None = None
-        self.tile = self._choose_tile() if problem.size else (1,) * len(self.shape)
+        self.tile = self._choose_tile_and_threads() if problem.size else (1,) * len(self.shape)
         self.tile_count = tiles.count(self.shape, self.tile)
         self.threads = max(1, min(self.threads, self.tile_count))
 
@@ -160,7 +160,7 @@ class Result:
 
     def _load(self, region: Region) -> tuple[Problem, dict[str, Array]]:
         with self.stopwatch.timing("load", self.threads):
-            arrays = {name: read_under(source, region) for name, source in self.sources.items()}
+            arrays = {name: _read_as_declared(source, region) for name, source in self.sources.items()}
         arrays["out"] = allocate(shape_of(region), self.dtype, self.problem.order)
         return self.problem.tile(arrays), arrays
 
@@ -173,6 +173,14 @@ class Result:
 
     def _most_entries(self) -> int:
         return self.limits.budget // (self.threads * self._entry_bytes)
+
+    def _choose_tile_and_threads(self) -> Shape:
+        """Each thread holds a tile, so fewer threads make room for larger ones."""
+        while self.threads > 1:
+            with suppress(BackendError, InputError):
+                return self._choose_tile()
+            self.threads = self.threads * 3 // 4
+        return self._choose_tile()
 
     def _choose_tile(self) -> Shape:
         problem, grain = self.problem, self.backend.grain(self.problem)
@@ -199,6 +207,19 @@ class Result:
 
     def _fit(self, least: Shape) -> tiles.Fit | None:
         return tiles.fit(least, self.shape, self._layouts, self._most_entries())
+
+
+def _read_as_declared(source: Source, region: Region) -> Array:
+    """Kernels join a tile's axes as the source's strides allow. Gaps that the source didn't declare are closed."""
+    values, order = read_under(source, region), memory_order(source)
+    moving = [axis for axis, length in enumerate(values.shape) if length > 1]
+    if all(values.strides[axis] == source.strides[axis] for axis in moving):
+        return values
+    if values.transpose(order).flags.c_contiguous:
+        return values
+    compact = allocate(values.shape, values.dtype, order)
+    compact[...] = values
+    return compact
 
 
 def _under(totals: Array, region: Region) -> Array:

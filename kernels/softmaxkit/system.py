@@ -1,22 +1,45 @@
 """Every call that is particular to an operating system."""
 
+import concurrent.futures.thread  # noqa: F401 (its fork hook, and logging's, must run after `no_fork` is taken)
 import ctypes
 import errno
+import functools
 import os
 import platform
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any, TypeVar
+
+Held = TypeVar("Held")
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
+    """The cores that this process may run on, held to its container's quota."""
     if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
+        return min(len(os.sched_getaffinity(0)), _own_quota())
     return os.cpu_count() or 1
+
+
+def cpu_quota(root: Path) -> int:
+    """Whole cores' worth of time, by the tightest limit on this process's control groups and their parents."""
+    limits = [sys.maxsize]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # versions 1 and 2
+            for part in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+                folder = root / "sys/fs/cgroup" / controllers / part
+                with suppress(OSError, ValueError):  # no limit is "max" or -1
+                    quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                    limits += [-(-quota // period)] * (quota > 0)
+    return min(limits)
+
+
+_own_quota = functools.cache(lambda: cpu_quota(Path("/")))
 
 
 def after_fork(action: Callable[[], None]) -> None:
@@ -25,42 +48,64 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
-def around_fork(before: Callable[[], object], after: Callable[[], None]) -> None:
-    """Run `before` ahead of each fork, and `after` in both processes."""
-    if sys.platform != "win32":
-        os.register_at_fork(before=before, after_in_parent=after, after_in_child=after)
+# Held while importing or compiling: a child would wait for ever on the locks of a thread that it lacks.
+no_fork = threading.RLock()
+if sys.platform != "win32":
+    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
+
+
+class cached_property(functools.cached_property[Held]):
+    """Without the lock that Python 3.11 shares among all instances, which a fork could leave held."""
+
+    def __init__(self, compute: Callable[[Any], Held]) -> None:
+        super().__init__(compute)
+        self.lock = nullcontext()
+
+
+_seeking = threading.Lock()
+
+
+@contextmanager
+def _moved_to(descriptor: int, offset: int) -> Iterator[None]:
+    """The position is put back, for those who read the same file as a stream."""
+    with _seeking:
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        try:
+            yield
+        finally:
+            os.lseek(descriptor, position, os.SEEK_SET)
+
+
+def read_by_seeking(descriptor: int, buffer: memoryview, offset: int) -> int:
+    with _moved_to(descriptor, offset):
+        content = os.read(descriptor, min(len(buffer), 1 << 30))
+    buffer[: len(content)] = content
+    return len(content)
+
+
+def write_by_seeking(descriptor: int, buffer: memoryview, offset: int) -> int:
+    with _moved_to(descriptor, offset):
+        return os.write(descriptor, buffer)
 
 
 if sys.platform == "win32":
-    import msvcrt
-
-    _seeking = threading.Lock()
-
-    def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
-        with _seeking:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            content = os.read(descriptor, min(len(buffer), 1 << 30))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def write_at(descriptor: int, buffer: memoryview, offset: int) -> int:
-        with _seeking:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            return os.write(descriptor, buffer)
-
-    def _lock(descriptor: int) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
-
+    read_at, write_at = read_by_seeking, write_by_seeking
 else:
-    import fcntl
+    write_at = os.pwrite
 
     def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
         return os.preadv(descriptor, (buffer,), offset)
 
-    write_at = os.pwrite
 
-    def _lock(descriptor: int) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+def sync_folder(path: Path) -> None:
+    """Make a rename in this folder last, where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def reserve(descriptor: int, size: int) -> None:
@@ -72,29 +117,6 @@ def reserve(descriptor: int, size: int) -> None:
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                 raise
     os.ftruncate(descriptor, size)
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold a lock between processes. Its file exists only while someone holds it."""
-    while True:
-        with path.open("ab") as file:
-            _lock(file.fileno())
-            if not _names(path, file.fileno()):
-                continue  # the last holder removed this file while we waited on it
-            try:
-                yield
-            finally:
-                with suppress(OSError):
-                    path.unlink()
-            return
-
-
-def _names(path: Path, descriptor: int) -> bool:
-    try:
-        return os.path.samestat(path.stat(), os.fstat(descriptor))
-    except FileNotFoundError:
-        return False
 
 
 def library_name(stem: str, major: int) -> str:

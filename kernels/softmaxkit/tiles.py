@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -95,8 +96,6 @@ def walk(parts: Iterable[Region], work: Callable[[Region], Outcome], threads: in
     if threads == 1:
         yield from map(work, parts)
         return
-    from concurrent.futures import Future, ThreadPoolExecutor  # slow to import, and small files need none
-
     executor = ThreadPoolExecutor(threads)
     pending: deque[Future[Outcome]] = deque()
     try:

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -190,8 +191,9 @@ def test_kills_lose_no_result(spawn):
     assert [record["line"] for record in records(Path("out.jsonl").read_text())] == list(range(1, 601))
 
 
-def test_a_cluster_that_loses_a_worker(spawn, tmp_path):
-    Path("jobs.txt").write_text("\n".join(chains(40)))
+@pytest.fixture
+def cluster(command):
+    """A scheduler's address, and its two workers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     with ExitStack() as stack:
@@ -213,10 +215,25 @@ def test_a_cluster_that_loses_a_worker(spawn, tmp_path):
         workers = [dask("worker", address, "--host", "127.0.0.1", "--no-nanny", "--nthreads", "1") for _ in range(2)]
         for worker in workers:
             await_line(worker, b"Registered to")
-        process = spawn("batch", "jobs.txt", "-o", "out.jsonl", "--scheduler", address)
-        wait_for_results(20)
-        workers[0].kill()
-        assert Path("out.jsonl").read_text().count("\n") < 160
-        _, err = process.communicate(timeout=120)
+        yield address, workers
+
+
+def test_a_cluster_that_loses_every_worker(cluster, command, monkeypatch):
+    Path("jobs.txt").write_text("\n".join(chains(40)))
+    address, workers = cluster
+    monkeypatch.setattr("softmaxkit_cli.batches.workers.CLUSTER_PATIENCE_SECONDS", 3)
+    threading.Thread(target=lambda: (wait_for_results(20), [worker.kill() for worker in workers])).start()
+    outcome = command("batch", "jobs.txt", "-o", "out.jsonl", "--scheduler", address)
+    assert outcome.status == 2 and "has no workers" in outcome.err
+
+
+def test_a_cluster_that_loses_a_worker(cluster, spawn):
+    Path("jobs.txt").write_text("\n".join(chains(40)))
+    address, workers = cluster
+    process = spawn("batch", "jobs.txt", "-o", "out.jsonl", "--scheduler", address)
+    wait_for_results(20)
+    workers[0].kill()
+    assert Path("out.jsonl").read_text().count("\n") < 160
+    _, err = process.communicate(timeout=120)
     assert process.returncode == 0, err
     assert_chains_are_right(Path("out.jsonl").read_text(), 40)

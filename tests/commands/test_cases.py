@@ -64,6 +64,19 @@ def test_native_passes_every_case(kit):
     assert failures(kit, Case.run) == {}
 
 
+def test_native_gives_each_cases_expected_output(kit):
+    """`check` takes long rows' right values from native itself, so those need the NumPy definition's file."""
+    folders = [path.parent for path in kit.glob("*/case.json")]
+    assert len(folders) > 400
+    for folder in folders:
+        case, expected = read_case(folder), load(folder / "expected.npy")
+        if case.dy is None:
+            limits = ml_dtypes.finfo(expected.dtype)
+            steps = 1 if expected.itemsize == 2 else 1000  # a scale rounds z, and the reference rounds z - max
+            result, expected = (array.astype(np.float64) for array in (case.run(), expected))
+            np.testing.assert_allclose(result, expected, steps * float(limits.eps), 2 * float(limits.tiny), False)
+
+
 def test_the_expected_outputs_are_those_of_an_independent_kernel(kit):
     for folder in kit.glob("*-f64-*"):
         case = read_case(folder)
@@ -135,17 +148,22 @@ def test_filters_choose_cases_without_changing_them(command, kit):
     assert Path("few/softmax-f32-mask/x.npy").read_bytes() == (kit / "softmax-f32-mask/x.npy").read_bytes()
 
 
-def test_another_seed_replaces_the_inputs_and_keeps_the_users_files(command):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_writing_again_sets_earlier_results_aside_and_keeps_the_users_files(command, seed):
     assert "softmaxkit batch kit/jobs.txt" in command("cases", "kit", *SMALL).out
-    shutil.copy("kit/softmax-f32-mask/expected.npy", "kit/softmax-f32-mask/observed.npy")
     Path("kit/notes.txt").write_text("mine")
     before = contents("kit")
-    assert command("cases", "kit", *SMALL, "--json").record["notes"] == []
-    assert contents("kit") == before
-    assert "run your kernel again" in command("cases", "kit", *SMALL, "--seed", 1).out
+    for number in (1, 2):
+        for path in Path("kit").glob("*/expected.npy"):
+            shutil.copy(path, path.with_name("observed.npy"))
+        assert command("batch", "kit/jobs.txt").status == 0
+        assert "run your kernel again" in command("cases", "kit", *SMALL, "--seed", seed).out
+        assert command("batch", "kit/jobs.txt").status == 2
+        assert Path(f"kit/softmax-f32-mask/observed.{number}.npy").exists()
     after = contents("kit")
-    assert after["softmax-f32-mask/x.npy"] != before["softmax-f32-mask/x.npy"]
-    assert all(after[name] == before[name] for name in ("notes.txt", "softmax-f32-mask/observed.npy"))
+    assert (after["softmax-f32-mask/x.npy"] != before["softmax-f32-mask/x.npy"]) == bool(seed)
+    assert after["notes.txt"] == b"mine"
+    assert after["softmax-f32-mask/observed.1.npy"] == before["softmax-f32-mask/expected.npy"]
 
 
 @pytest.mark.parametrize("written_before", [False, True])

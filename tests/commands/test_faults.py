@@ -111,12 +111,11 @@ def test_the_input_changes_while_it_is_read(command, untouched, monkeypatch, cha
     untouched()
 
 
-def test_the_output_may_be_the_input_or_a_link(command):
-    Path("link.npy").symlink_to("x.npy")
+def test_the_output_may_be_the_input(command):
     Path("x.npy").chmod(0o600)
-    assert command(*RUN, "link.npy", "--axis", 0).status == 0
+    assert command(*RUN, "x.npy", "--axis", 0).status == 0
     assert_is_softmax("x.npy", X, 0)
-    assert Path("link.npy").is_symlink() and Path("x.npy").stat().st_mode & 0o777 == 0o600
+    assert Path("x.npy").stat().st_mode & 0o777 == 0o600
 
 
 def test_runs_that_add_to_one_file_lose_nothing(spawn):

@@ -120,7 +120,7 @@ def test_a_mask_that_fits_two_ways_needs_its_axes(command):
 )
 def test_bad_input_gets_one_message_and_touches_nothing(command, words, message):
     before = listing()
-    outcome = command("run", "x.npy", "-o", "out.npy", *words.split(), "--json")
+    outcome = command("run", "x.npy", *["-o", "out.npy"] * ("-o " not in words), *words.split(), "--json")
     assert_refused(outcome, message)
     assert outcome.record["status"] == "error" and message in outcome.record["error"] and listing() == before
 

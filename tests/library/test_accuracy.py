@@ -78,6 +78,7 @@ def test_f64_against_mpmath(op):
     exp, log1p = np.vectorize(mpmath.exp, [object]), np.vectorize(mpmath.log1p, [object])
 
     def worst(observed, exact, size):
+        assert not np.isnan(observed).any()  # the maximum of objects passes over NaN
         return float(((abs(exactly(observed) - exact) - 2 * np.finfo("f8").tiny) / size).max()) * 2**52
 
     with mpmath.workdps(40):

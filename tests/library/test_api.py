@@ -21,7 +21,7 @@ X = logits(2, 3, 5)
         ({"axis": 1.5}, "whole numbers"),
         ({"temperature": 0}, "above 0"),
         ({"causal": True}, "causal='top-left'"),
-        ({"mask": np.ones((2, 5), bool)}, r"reshape it to \[2, 1, 5\]"),
+        ({"mask": np.ones((4, 5), bool)}, "does not broadcast"),
         ({"mask": X}, "bias="),
         ({"out": X[0].copy()}, "must have the input's"),
         ({"out": np.broadcast_to(X, X.shape)}, "writable"),
@@ -49,11 +49,9 @@ def test_lists_integers_and_other_masks():
 
 
 def test_a_repeated_call_sees_its_own_values():
-    for seed in range(3):
+    for seed, scale in enumerate([0.5, 0.5, 1.5, 0.5]):  # only a call with the same scale is a repeat
         x, bias = logits(4, 50, seed=seed), logits(50, seed=seed + 5).round()
-        np.testing.assert_allclose(
-            sk.softmax(x, bias=bias, scale=0.5 + seed), sk.softmax(x * (0.5 + seed) + bias), 1e-5
-        )
+        np.testing.assert_allclose(sk.softmax(x, bias=bias, scale=scale), sk.softmax(x * scale + bias), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])

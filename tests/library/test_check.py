@@ -14,6 +14,7 @@ from support.faults_corpus import check, random_problem
 from support.faults_kernel import Kernel
 
 SMALL = 1 << 20
+INDEPENDENT = {"backend": "reference"}  # `check` judges large tensors by the native kernels
 
 
 def normal(*shape, seed=0):
@@ -35,14 +36,14 @@ def test_right_results_pass_with_any_options():
 )
 def test_one_wrong_entry_is_found_in_any_tiling(shape, axis, order):
     x = normal(*shape)
-    y, at = np.array(sk.softmax(x, axis), order=order), tuple(length - 2 for length in shape)
+    y, at = np.array(sk.softmax(x, axis, **INDEPENDENT), order=order), tuple(length - 2 for length in shape)
     assert sk.check(x, y, axis, max_memory=SMALL, threads=2)
     right = float(y[at])
     y[at] *= 1.01
     for keywords in ({}, {"max_memory": SMALL, "threads": 2}):
         errors = sk.check(x, y, axis, **keywords).errors
         assert (errors.failing_rows, errors.failing_entries, errors.entries) == (1, 1, x.size)
-        assert errors.worst[0].at == at and errors.worst[0].expected == pytest.approx(right, 1e-5)
+        assert errors.worst[0].at == at and errors.worst[0].expected == pytest.approx(right, 1e-5, abs=0)
         assert [(cluster.first, cluster.last) for cluster in errors.clusters] == [(index, index) for index in at]
         assert errors.relative.max == pytest.approx(0.01, 1e-3)
 
@@ -51,7 +52,7 @@ def test_one_wrong_entry_is_found_in_any_tiling(shape, axis, order):
 def test_masked_gradients_of_rows_larger_than_the_budget(op):
     x, dy, lengths = normal(3, 100_000), normal(3, 100_000, seed=1), np.array([100_000, 0, 777])
     problem = {"lengths": lengths, "scale": 0.5, "from_logits": True}
-    dx = (sk.softmax_backward if op == "softmax" else sk.log_softmax_backward)(x, dy, **problem)
+    dx = (sk.softmax_backward if op == "softmax" else sk.log_softmax_backward)(x, dy, **problem, **INDEPENDENT)
     assert sk.check(x, dx, op=op, grad=dy, max_memory=SMALL, **problem).empty_rows == (1, 0)
     assert sk.check(x, dx, op=op, grad=dy, max_memory=SMALL, **problem)
     dx[2, 90_000] = 1e-6
@@ -146,7 +147,7 @@ def test_a_pass_says_what_was_not_exercised():
         (normal(0, 3), normal(0, 3), {}, "nothing to compare"),
         (normal(2, 3), normal(2, 3), {"rows": [False, False]}, "nothing was compared"),
         (normal(2, 3), normal(2, 3), {"mask": False, "empty_rows": "ignore"}, "nothing was compared"),
-        (normal(2, 3), normal(2, 3), {"rows": [1, 1, 1]}, "leading axes"),
+        (normal(2, 3), normal(2, 3), {"rows": [1, 1, 1]}, "one per row"),
         (normal(2, 3), normal(2, 3), {"rows": [1, 2]}, "has only 0 and 1"),
         (normal(2, 3), normal(2, 3) > 0, {}, "must hold floats"),
         (normal(2, 3), normal(2, 3), {"rtol": float("nan")}, "rtol"),

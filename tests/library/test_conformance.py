@@ -30,6 +30,7 @@ def run_or_refuse(case, backend):
         return case.run(backend=backend)
     except sk.BackendError as error:
         assert backend not in backends.OURS and "f64" in str(error)
+        assert case.x.dtype.itemsize == 8 or case.keywords.get("out_dtype") is OUTPUTS["f64"], case
         return None
 
 
@@ -114,6 +115,7 @@ class TestSpecialValues:
         calls = [(False, (x,), {}), (True, (y, dy), {}), (True, (x, dy), {"from_logits": True})]
         for backward, tensors, keywords in calls:
             clean = FUNCTIONS[op, backward](*tensors, mask=mask, bias=bias, backend=backend, **keywords)
+            assert not np.isnan(clean).any()
             for junk in (np.nan, np.inf, -np.inf, 3e38):
                 *dirty, dirty_bias = (np.where(mask, tensor, np.float32(junk)) for tensor in (*tensors, bias))
                 result = FUNCTIONS[op, backward](*dirty, mask=mask, bias=dirty_bias, backend=backend, **keywords)

@@ -32,12 +32,19 @@ def test_tensors_go_in_and_come_out_without_visiting_the_host(seed, where, monke
     oracles.assert_matches(case, gpu.transfer.to_host(result))
 
 
-def test_views_are_read_where_they_lie(logits):
-    whole = logits(6, 41)
+def test_views_are_read_where_they_lie(logits, monkeypatch):
+    whole, read, start = logits(6, 41), [], gpu.Launcher.start
+
+    def watched(self, job, tensors, *more):
+        read.append(tensors["x"].data_ptr())
+        start(self, job, tensors, *more)
+
+    monkeypatch.setattr(gpu.Launcher, "start", watched)
     # The second and third differ only in alignment, which a compiled kernel may rely on.
     flat = whole.view(-1)
     for x in (whole.T, flat[:128].view(2, 64), flat[1:129].view(2, 64), whole[::2, 1::3], whole[:1].expand(4, 41)):
         torch.testing.assert_close(sk.softmax(x, backend="cuda"), x.softmax(-1))
+        assert read.pop() == x.data_ptr()
 
 
 def test_out_may_be_or_overlap_the_input_and_accumulates(logits):

@@ -67,7 +67,7 @@ def examples():
     yield "mask-ignored", X, softmax(X, **PADDED), PADDED | {"causal": "top-left"}, {"ignored": ["causal"]}, {}
     yield "mask-added", X, softmax(X + MASK), PADDED, {"added": ["mask"]}, {}
     square = X.reshape(-1)[: 9 * 2 * 9 * 9].reshape(9, 2, 9, 9)
-    misplaced = softmax(square, mask=SQUARE_MASK.reshape(9, 9))
+    misplaced = softmax(square, mask=SQUARE_MASK.reshape(1, 1, 9, 9))
     yield "mask-broadcast", square, misplaced, {"mask": SQUARE_MASK}, {"axes": [2, 3]}, {}
     yield "mask-after-softmax", X, y * MASK, PADDED, {"late": ["mask"]}, {}
     low = X - 10_000

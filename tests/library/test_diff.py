@@ -17,10 +17,10 @@ def normal(*shape, seed=0):
 @pytest.mark.parametrize("size", [1e-20, 1e-6, 1.0, 1e12])
 def test_the_default_follows_the_tensors_magnitude(size):
     a = normal(30, 40) * np.float32(size)
-    noise = np.sign(normal(30, 40, seed=1)) * abs(a).max() * np.finfo(np.float32).eps
-    assert sk.diff(a, a + 8 * noise)
-    assert not sk.diff(a, a + 600 * noise) and not sk.diff(a, np.zeros_like(a))
-    assert sk.diff(a, a + 600 * noise, slack=3) and not sk.diff(a, a + 2000 * noise, slack=3)
+    noise = np.sign(normal(30, 40, seed=1)) * np.median(abs(a)) * np.finfo(np.float32).eps
+    assert sk.diff(a, a + 800 * noise)
+    assert not sk.diff(a, a + 1500 * noise) and not sk.diff(a, np.zeros_like(a))
+    assert sk.diff(a, a + 2500 * noise, slack=3) and not sk.diff(a, a + 4000 * noise, slack=3)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
@@ -35,7 +35,7 @@ def test_the_default_follows_the_coarser_type(dtype):
 def test_fills_are_equal_and_stay_out_of_the_magnitude(fill):
     a, b = normal(4, 9), normal(4, 9)
     a[:, 5:], b[:, 5:] = fill, ml_dtypes.finfo(ml_dtypes.bfloat16).min
-    assert sk.diff(a, b).magnitude == abs(a[:, :5]).max() and sk.diff(a, b)
+    assert sk.diff(a, b).magnitude == np.sort(abs(a[:, :5]), None)[9] and sk.diff(a, b)
     b[0, 0] += 0.01
     b[1, 7] = 0
     assert sk.diff(a, b).errors.failing_entries == 2
@@ -43,7 +43,7 @@ def test_fills_are_equal_and_stay_out_of_the_magnitude(fill):
 
 def test_only_matching_infinities_and_nans_are_equal():
     special = [np.inf, -np.inf, np.nan, 1.0]
-    assert [[sk.diff(a, b).passed for a in special] for b in special] == np.eye(4, dtype=bool).tolist()
+    assert [[sk.diff([a, 2], [b, 2]).passed for a in special] for b in special] == np.eye(4, dtype=bool).tolist()
     assert "both hold NaN in 1 place" in sk.diff(special, special).summary
 
 
@@ -131,6 +131,7 @@ def test_a_blocked_tensor_against_its_dense_form():
     [
         (normal(0, 2), {}, "nothing to compare"),
         (normal(3, 2), {"kind": "probabilities"}, "no probabilities"),
+        (normal(3, 1), {"kind": "logits"}, "have one entry"),
         (normal(3, 2), {"max_kl": 1}, "needs distributions"),
         (normal(3, 2), {"rows": [0, 0, 0]}, "nothing was compared"),
         (np.ones(2, complex), {}, "can't be compared"),
@@ -151,3 +152,86 @@ def test_far_bf16_logits_may_be_rounded_but_not_moved():
     a = exact.astype(ml_dtypes.bfloat16)
     lowered = (exact - 2 * (exact == exact.max(1, keepdims=True))).astype(a.dtype)
     assert sk.diff(exact, a, kind="logits") and not sk.diff(a, lowered, kind="logits")
+
+
+BF16 = ml_dtypes.bfloat16
+
+
+@pytest.mark.parametrize("fills", [[-1250.0], [-442.0], [-1250.0, -2500.0], [30000.0]])
+@pytest.mark.parametrize("kept", [0.03, 0.3, 0.6])
+@pytest.mark.parametrize("added", [False, True])
+@pytest.mark.parametrize("shape", [(32, 32), (8, 300, 301)])
+def test_fills_of_any_size_excuse_nothing(fills, kept, added, shape):
+    rng = np.random.default_rng(0)
+    keeps, fill = rng.random(shape) < kept, rng.choice(fills, shape)
+    a, other = (np.where(keeps, normal(*shape, seed=seed), fill + added * normal(*shape)) for seed in (0, 1))
+    assert sk.diff(a, a.astype(BF16))
+    assert sk.diff(a, other.astype(BF16)).errors.failing_entries > 0.9 * keeps.sum()
+
+
+@pytest.mark.parametrize("shape", [(64, 768), (5000, 4), (3,)])
+@pytest.mark.parametrize("outlier", [3000, 3e38])
+def test_an_outlier_channel_excuses_nothing(shape, outlier):
+    a = normal(*shape)
+    a[..., 1] = outlier * np.linspace(0.3, 1, a[..., 1].size).reshape(shape[:-1])
+    zeroed = np.where(abs(a) < 6, 0, a)
+    assert sk.diff(a, a.astype(BF16))
+    assert sk.diff(a, zeroed.astype(BF16)).errors.failing_entries > 0.9 * (zeroed == 0).sum()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+def test_right_sums_of_products_pass_in_rows_of_any_size(dtype):
+    x, w = normal(256, 512) * np.geomspace(1, 40, 256, dtype="f4")[:, None], normal(512, 512, seed=1) / 99
+    narrow = x.astype(dtype).astype("f4") @ w.astype(dtype).astype("f4")
+    assert sk.diff(x @ w, narrow.astype(dtype))
+
+
+@pytest.mark.parametrize("kind", ["values", "probabilities"])
+@pytest.mark.parametrize("factor", [0.988, 1.012, 1.02])
+def test_a_small_common_factor_shows_in_the_slope(kind, factor):
+    a = softmax(normal(64, 500) / 9, 1) if kind == "probabilities" else abs(normal(64, 500))
+    found = sk.diff(a, (a * factor).astype(BF16), kind=kind)
+    assert not found and found.slope == pytest.approx(factor, abs=2e-3)
+    assert sk.diff(a, (a * factor).astype(BF16), kind=kind, slack=4) and sk.diff(a, a.astype(BF16), kind=kind)
+
+
+def test_the_magnitude_of_a_sparse_tensor_is_found_in_any_order():
+    a = np.zeros((3000, 700), np.float32)
+    a[1234, :300] = normal(300)
+    found = {sk.diff(np.array(a, order=order), a, **limits).magnitude for order in "CF" for limits in ({}, SMALL)}
+    assert len(found) == 1 and 1.5 < found.pop() < 2.5
+
+
+@pytest.mark.parametrize(("constant", "dtype"), [(-1e9, "f4"), (-1e4, "f2"), (1000, BF16), (1e30, "f4"), (1e300, "f8")])
+@pytest.mark.parametrize("length", [2, 1000])
+def test_a_large_constant_is_not_every_distribution(constant, dtype, length):
+    a, flat = normal(8, length), np.full((8, length), constant, dtype)
+    assert not sk.diff(a, flat, kind="logits") and not sk.diff(flat, a, kind="logits")
+    assert not sk.diff(a.astype("f8") + min(constant, 1000), flat, kind="logits")
+    assert sk.diff(flat, np.zeros_like(flat), kind="logits")
+
+
+def test_logits_with_a_shared_nan_may_still_be_shifted():
+    a = normal(4, 50)
+    a[0, 0], a[1, 1] = np.nan, np.inf
+    assert "NaN in 1 place" in str(found := sk.diff(a, a + 1, kind="logits")) and found
+    assert not sk.diff(a, np.where(np.isnan(a), -np.inf, a), kind="logits")
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, np.inf])
+@pytest.mark.parametrize("settings", [{}, {"kind": "logits"}, {"kind": "logits", "max_kl": 1}, {"atol": 1}])
+def test_nothing_finite_is_no_pass(value, settings):
+    a = np.full((4, 50), value, np.float32)
+    found = sk.diff(a, a, **settings)
+    assert not found and found.summary.startswith("Nothing finite")
+    a[0] = 1
+    assert sk.diff(a, a, **settings) and not sk.diff(a, a, rows=[0, 1, 1, 1], **settings)
+
+
+@pytest.mark.parametrize("zero", [{"rtol": 0, "atol": 0}, {"slack": 0}])
+@pytest.mark.parametrize("kind", ["values", "logits"])
+@pytest.mark.parametrize("pair", [(-2e37, -3e38), (-65504, -np.inf), (-2000, -3000), (1e-45, 0), (3, 3.0000002)])
+def test_a_tolerance_of_zero_means_equal(zero, kind, pair):
+    a, b = (np.float32([0, -1, value]) for value in pair)
+    assert sk.diff(a, a, kind=kind, **zero)
+    assert not sk.diff(a, b, kind=kind, **zero) or (kind, pair) == ("logits", (1e-45, 0))  # lost in the shift

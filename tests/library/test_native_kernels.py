@@ -106,9 +106,18 @@ def test_lone_entries_and_ties_are_exact(dtype):
 
 def test_the_log_winner_keeps_its_digits():
     result = sk.log_softmax(np.float32([0, -18, -18]))
-    assert result[0] == pytest.approx(-2 * math.exp(-18), rel=5e-7)
+    assert result[0] == pytest.approx(-2 * math.exp(-18), rel=5e-7, abs=0)
 
 
 def test_the_callers_floating_point_mode_is_restored():
     FUNCTIONS["softmax", False](np.zeros((4, 100), "f4"))
     assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.parametrize("length", [3, 64, 1000])
+def test_bf16_ties_round_to_even(length):
+    ties = ((np.arange(length, dtype=np.uint32) + 0x3F80 << 16) + 0x8000).view(np.float32) * np.float32([[1], [-1]])
+    y = np.full(ties.shape, -np.inf, np.float32)
+    y[:, 0] = 0  # every other probability is 0, so there the gradient is dy
+    dx = sk.log_softmax_backward(y, ties, out_dtype="bf16")
+    assert dx[:, 1:].tobytes() == ties[:, 1:].astype(dx.dtype).tobytes()

@@ -39,6 +39,13 @@ assert len(workers) == 3 and states() == first and is_right()
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 assert is_right(None) and threads() == before
 """,
+    "affinity narrowed after planning": """
+from softmaxkit.native import pool
+assert is_right(None)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+del pool.shared  # one core has no use for it
+assert is_right(None)
+""",
     "oversubscribed": """
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 assert all(is_right(16) for _ in range(200))

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from softmaxkit.native import sweeps
+from softmaxkit.native.sweep_terms import Term
 from softmaxkit.verify import allowance, diff_rules, interpreter, judging, shares
 
 pytestmark = pytest.mark.levels
 
-PLAIN = allowance.Case(False, False, True, False, False, False, False, False, False)
+PLAIN = allowance.Case(False, False, True, False, False, False, False, False, False, True)
 FULL = PLAIN._replace(drops=True, biased=True, capped=True, rounds_logits=True, unusual=True, takes_uniform=True)
+LOGITS = diff_rules.Case("logits", False, False, True, True, False)
 FORMULAS = [
     (allowance.find_peak, FULL),
     (allowance.weigh, FULL),
@@ -19,11 +21,11 @@ FORMULAS = [
     (judging.measure, FULL._replace(logarithm=True)),
     (judging.measure, FULL._replace(backward=True, accumulates=True)),
     (shares.counts, None),
-    (diff_rules.find_magnitude, None),
-    (diff_rules.descend, diff_rules.Case("logits", False, False)),
-    (diff_rules.measure, diff_rules.Case("values", False, False)),
-    (diff_rules.measure, diff_rules.Case("probabilities", False, True)),
-    (diff_rules.measure, diff_rules.Case("logits", False, False)),
+    (diff_rules.find_sizes, None),
+    (diff_rules.descend, LOGITS),
+    (diff_rules.measure, LOGITS._replace(kind="values", by_rows=True)),
+    (diff_rules.measure, LOGITS._replace(kind="probabilities", by_kl=True)),
+    (diff_rules.measure, LOGITS),
 ]
 SHAPES = [(3, 16, 1), (5, 17, 1), (2, 103, 1), (2, 1, 16), (2, 19, 21)]
 
@@ -43,10 +45,16 @@ def with_specials(rng, shape):
     return values
 
 
+def coinciding(rng, shape):
+    """Some terms count only where specials meet each other, or a share above 1."""
+    return rng.choice(np.float32([np.nan, np.inf, -np.inf, 0, 0.5, 3]), shape)
+
+
+@pytest.mark.parametrize("make", [with_specials, coinciding])
 @pytest.mark.parametrize(("formula", "case"), FORMULAS)
-def test_every_formula_along_and_across_rows(formula, case):
+def test_every_formula_along_and_across_rows(formula, case, make):
     for shape in SHAPES:
-        generated, interpreted = both(formula, case, shape, with_specials)
+        generated, interpreted = both(formula, case, shape, make)
         assert generated.keys() == interpreted.keys()
         for name, values in interpreted.items():
             rtol = 1e-6 if values.dtype == np.float32 else 1e-10
@@ -55,7 +63,10 @@ def test_every_formula_along_and_across_rows(formula, case):
 
 @pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, "f8", "i1", "u2", "i4", "u8"])
 def test_every_stored_type(dtype):
-    generated, interpreted = both(
-        diff_rules.find_magnitude, None, (9, 37, 1), lambda rng, shape: rng.uniform(0, 100, shape).astype(dtype)
-    )
-    np.testing.assert_array_equal(generated["largest"], interpreted["largest"])
+    def make(rng, shape):
+        if np.dtype(dtype).kind in "iu":  # signed and unsigned differ only where the top bit is set
+            return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+        return rng.uniform(-100, 100, shape).astype(dtype)
+
+    generated, interpreted = both(lambda at: {"x": Term("wide", at.entry("x"))}, None, (9, 37, 1), make)
+    np.testing.assert_array_equal(generated["x"], interpreted["x"])

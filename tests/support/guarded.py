@@ -35,12 +35,13 @@ def exercise(case):
     expected = case.run()
     for at_end in (True, False):
         out = guarded(expected, at_end)
+        out[...] = 7
         case.with_arrays(lambda array, at_end=at_end: guarded(array, at_end)).run(out=out)
         assert out.tobytes() == expected.tobytes()
 
 
 scratch = fenced(pool.SCRATCH_BYTES, at_end=True)
-pool.scratch.address = scratch.ctypes.data
+pool.scratch.memory = scratch, scratch.ctypes.data
 for seed in range(50):
     exercise(random_case(seed))
 for seed, (shape, axes) in enumerate(SHAPES.values()):
@@ -53,6 +54,8 @@ for length in range(1, 70):
             x = guarded(np.ones((11, length), dtype), at_end)
             sk.softmax(x, axis, out=x)
 for length in range(pool.SCRATCH_BYTES // 4 - 300_000, pool.SCRATCH_BYTES // 4 + 1, 20_011):
-    sk.softmax(np.ones(length, F32), threads=1)  # around the longest row whose terms fit the scratch memory
+    # Around the longest row whose terms fit the scratch memory. An f32 result would hold them itself.
+    sk.softmax(np.ones(length, F32), out_dtype=BF16, threads=1)
+assert scratch[-PAGE * 30 :].any(), "the fenced scratch memory was never used near its end"
 print("survived", flush=True)
 sk.softmax(np.lib.stride_tricks.as_strided(guarded(np.ones(100, F32), True), (101,)))

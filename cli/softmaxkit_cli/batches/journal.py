@@ -102,16 +102,23 @@ def _not_results(path: Path) -> CommandError:
     return CommandError(f"{path} holds something other than a batch's results; choose another file for -o")
 
 
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which is a link that must be written through, even to a file."""
+    return path.absolute().parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+
+
 @contextmanager
 def journal_at(files: Files, path: Path | None, resume: bool) -> Iterator[Journal]:
     if path is None:
         yield Journal(sys.stdout)
         return
-    if not (resume and path.exists()):
+    if not _is_stream(path):
         if path.is_file():
             with path.open("rb") as file:
-                if not RECORD_START.startswith(file.read(len(RECORD_START))):
+                if not RECORD_START.startswith(file.read(len(RECORD_START)).strip()):
                     raise _not_results(path)
+        writing.unshare(path)
+    if not (resume and path.exists()):
         with path.open("w", encoding="ascii") as stream:
             yield Journal(stream)
         return
@@ -119,5 +126,5 @@ def journal_at(files: Files, path: Path | None, resume: bool) -> Iterator[Journa
     with path.open("a+b") as old, open(ordered.fileno(), "w", encoding="ascii", closefd=False) as stream:
         yield _Resumed(stream, path, old)
     ordered.seek(0)
-    with writing.replacing(path) as file:
+    with writing.replacing(path, durable=True) as file:
         shutil.copyfileobj(ordered, file)

@@ -4,12 +4,13 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+from softmaxkit import system
 from softmaxkit_cli import commands
-from softmaxkit_cli.batches.places import Place, places_of, stamp
+from softmaxkit_cli.batches.places import Place, places_read, places_written, stamp
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.base import Job, Record, new_record
@@ -34,11 +35,14 @@ class Task:
     def failure(self, reason: str) -> Record:
         return new_record(self.command, status="error", error=reason)
 
-    def execute(self) -> Record:
-        """The job's record, with what `--resume` needs to tell whether it still holds."""
+    def execute(self, side_by_side: int = 1) -> Record:
+        """The job's record, with what `--resume` needs. It shares this machine's cores among `side_by_side` jobs."""
         assert self.job
+        job: Any = self.job
+        if side_by_side > 1 and job.limits.threads is None:
+            job = replace(job, limits=job.limits._replace(threads=max(1, system.usable_cores() // side_by_side)))
         reads, before = [stamp(place) for place in self.reads], [stamp(place) for place in self.writes]
-        record = self.job.execute()
+        record: Record = job.execute()
         writes = [[old, stamp(place), place.name] for old, place in zip(before, self.writes, strict=True)]
         return record | {"stamps": {"reads": reads, "writes": writes}}
 
@@ -65,7 +69,7 @@ def task_for(line: int, text: str, base: Path) -> Task:
         words = _split(text)
         task.command = _command_of(words)
         job = commands.parse(words, base)
-        task.reads, task.writes = places_of(job.reads), places_of(job.writes)
+        task.reads, task.writes = places_read(job.reads), places_written(job.writes)
         _require_repeatable(job, task)
         task.job = job
     except Exception as error:
@@ -108,5 +112,5 @@ def _require_repeatable(job: Job, task: Task) -> None:
 def _intended_output(words: list[str], base: Path) -> list[Place]:
     """What a mistyped line meant to write, so that later jobs don't take an old file for its result."""
     with suppress(CommandError):
-        return places_of(names.parse(text, base) for text in _OUTPUT.findall("\0".join(words)))
+        return places_written(names.parse(text, base) for text in _OUTPUT.findall("\0".join(words)))
     return []

@@ -4,13 +4,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from softmaxkit_cli.batches.journal import Journal
 from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.batches.places import Place, share_a_file
 from softmaxkit_cli.batches.workers import Workers
 from softmaxkit_cli.jobs.base import Record
+
+QUIET_SECONDS = 2.0  # without a result, before asking whether any worker is left
 
 
 @dataclass(eq=False)
@@ -43,10 +45,17 @@ class Schedule:
             elif self._done.empty() and len(window) < self.workers.window and (task := next(tasks, None)):
                 window.append(self._admit(task))
             elif window:
-                slot, future = self._done.get()
+                slot, future = self._next_done()
                 self._finish(slot, self.workers.outcome(slot.task, future))
             else:
                 return
+
+    def _next_done(self) -> tuple[_Slot, Future[Record]]:
+        while True:
+            try:
+                return self._done.get(timeout=QUIET_SECONDS)
+            except Empty:
+                self.workers.require_alive()
 
     def _admit(self, task: Task) -> _Slot:
         slot = _Slot(task)

@@ -1,12 +1,15 @@
 """Where tasks run: in this process, in several, or on a Dask cluster."""
 
+import os
 import signal
-from collections.abc import Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from softmaxkit import system
 from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.jobs.base import Record
@@ -20,11 +23,13 @@ CLUSTER_RETRIES = 2
 class Workers(NamedTuple):
     executor: Executor | None
     window: int  # how many tasks may be under way
+    side_by_side: int = 1  # on one machine
+    require_alive: Callable[[], None] = lambda: None  # called while no result comes
 
     def submit(self, task: Task) -> Future[Record]:
         if self.executor:
             with _explaining_loss():
-                return self.executor.submit(Task.execute, task)
+                return self.executor.submit(Task.execute, task, self.side_by_side)
         future: Future[Record] = Future()
         future.set_result(task.execute())
         return future
@@ -53,7 +58,7 @@ def local(count: int) -> Iterator[Workers]:
 
     executor = ProcessPoolExecutor(count, initializer=_serve_parent)
     try:
-        yield Workers(executor, TASKS_AHEAD * count)
+        yield Workers(executor, TASKS_AHEAD * count, count)
     finally:
         executor.shutdown(cancel_futures=True)
 
@@ -61,7 +66,16 @@ def local(count: int) -> Iterator[Workers]:
 def _serve_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    system.end_with_parent()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """The system's own parent may be a fork server, which lives as long as its children do."""
+    import multiprocessing
+
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @contextmanager
@@ -78,8 +92,19 @@ def cluster(address: str) -> Iterator[Workers]:
             f"no Dask scheduler answers at {address} ({error}); start one with dask scheduler"
         ) from error
     with client:
+        require_alive = partial(_await_worker, client, address)
+        require_alive()
+        slots = Counter[str]()  # by host
+        for worker, threads in client.nthreads().items():
+            slots[worker.rpartition(":")[0]] += threads
+        executor = client.get_executor(pure=False, retries=CLUSTER_RETRIES)
+        yield Workers(executor, CLUSTER_TASKS_AHEAD, max(slots.values(), default=1), require_alive)
+
+
+def _await_worker(client: Any, address: str) -> None:
+    with _explaining_loss():
         try:
             client.wait_for_workers(1, timeout=CLUSTER_PATIENCE_SECONDS)
         except TimeoutError as error:
-            raise CommandError(f"{address} has no workers; start one with dask worker {address}") from error
-        yield Workers(client.get_executor(pure=False, retries=CLUSTER_RETRIES), CLUSTER_TASKS_AHEAD)
+            advice = f"start one with dask worker {address}. With -o FILE, --resume keeps what is done"
+            raise CommandError(f"{address} has no workers; {advice}") from error

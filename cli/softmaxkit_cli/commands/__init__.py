@@ -1,19 +1,22 @@
 """Commands only parse. Each module's `command` returns a job; its docstring is the command's help."""
 
 import importlib
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import softmaxkit
-from softmaxkit_cli.errors import describe
+from softmaxkit_cli.errors import CommandError, describe
 from softmaxkit_cli.jobs.base import Job
 
 NAMES = ("run", "check", "diff", "bench", "batch", "cases", "info", "backends")
 PROGRAM = "softmaxkit"
+LISTS = ("N[,N]", "NAME,NAME")  # how the help shows a flag that takes several values
 EXAMPLES = (
     "softmaxkit run logits.npy -o probabilities.npy",
     "softmaxkit check logits.npy exported.npy",
@@ -39,6 +42,17 @@ def _options(
     """
 
 
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer would keep only the last value of a repeated flag."""
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, count in given.items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False) or ctx.resilient_parsing):
+                several = ", with commas between the values" * (option.metavar in LISTS)
+                raise CommandError(f"{option.opts[0]} is given {count} times; give it once{several}")
+        return super().parse_args(ctx, args)
+
+
 def _epilog(examples: Sequence[str]) -> str:
     return "\n\n".join(["Examples:", *examples])
 
@@ -50,7 +64,7 @@ def build(names: tuple[str, ...] = NAMES) -> Any:
     app.callback(epilog=_epilog(EXAMPLES))(_options)
     for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
-        app.command(name, epilog=_epilog(module.EXAMPLES))(module.command)
+        app.command(name, cls=_Command, epilog=_epilog(module.EXAMPLES))(module.command)
     return typer.main.get_command(app)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import typer
 
 from softmaxkit.masks import MaskKind
-from softmaxkit.options import Alignment, EmptyRows, Layout, Op, Options
+from softmaxkit.options import LAST_AXIS, Alignment, EmptyRows, Layout, Op, Options
 from softmaxkit.streaming import DEFAULT_BUDGET, Limits
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
@@ -44,7 +44,9 @@ Channels = Annotated[int | None, _problem("--channels", "The true channel count 
 @dataclass(frozen=True)
 class ProblemFlags:
     op: Annotated[Op, _problem("--op", "The operation.")] = "softmax"
-    axis: Annotated[str, _problem("--axis", "The axis, or several to normalise together.", "N[,N]")] = "-1"
+    axis: Annotated[
+        str | None, _problem("--axis", "The axis, or several to normalise together. Default: -1.", "N[,N]")
+    ] = None
     flatten: Annotated[bool, _problem("--flatten", "Normalise all axes from --axis on, as ONNX before opset 13.")] = (
         False
     )
@@ -106,7 +108,7 @@ class ProblemFlags:
     def _options(self) -> Options:
         return Options(
             op=self.op,
-            axis=integers("--axis", self.axis),
+            axis=LAST_AXIS if self.axis is None else integers("--axis", self.axis),
             flatten=self.flatten,
             causal=self.align or self.causal,
             window=self.window,

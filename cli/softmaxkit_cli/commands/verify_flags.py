@@ -16,7 +16,7 @@ ComputeFlag = Annotated[
 ]
 Rtol = Annotated[float | None, verdict("--rtol", "Replace the part of the bound that grows with the value.", "R")]
 Atol = Annotated[float | None, verdict("--atol", "Replace the bound's absolute part.", "A")]
-Rows = Annotated[str | None, verdict("--rows", "A mask on the leading axes of the rows to compare.", "TENSOR")]
+Rows = Annotated[str | None, verdict("--rows", "A mask of the rows to compare.", "TENSOR")]
 Report = Annotated[str | None, option("--report", "Also write a page with heat maps.", "FILE.html")]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from softmaxkit import dtypes, system
-from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.errors import CommandError, UnreadableError
 from softmaxkit_cli.formats import names, npy
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
@@ -35,8 +35,9 @@ class Files(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[str] = []
+        self._unpacked: IO[bytes] | None = None
         self._catalogues: dict[Path | None, Catalogue] = {}
-        self._opened: list[tuple[str, IO[bytes], tuple[int, int]]] = []
+        self._opened: list[tuple[str, IO[bytes], os.stat_result]] = []
 
     def note(self, text: str) -> None:
         """Tell the user, once, how something was read."""
@@ -59,7 +60,9 @@ class Files(ExitStack):
             return {wanted._replace(name=next(iter(entries)) or None): ()}
         if wanted.name in entries:
             return {wanted: ()}
-        found = names.matches(wanted.name, entries) if wanted.name and wanted.is_pattern and "" not in entries else {}
+        found = (
+            names.matches(wanted.name, entries) if wanted.name and wanted.is_pattern and list(entries) != [""] else {}
+        )
         if not found:
             raise _not_found(wanted, list(entries))
         return {wanted._replace(name=name): captures for name, captures in found.items()}
@@ -69,16 +72,20 @@ class Files(ExitStack):
         if others:
             raise CommandError(f"{wanted} names {1 + len(others)} tensors, where one is needed")
         entry = self.catalogue(wanted.path).entries[found.name or ""]
-        if wanted.dtype is None:
+        if not (wanted.dtype or wanted.shape):
             return entry
-        dtype = dtypes.BY_NAME[wanted.dtype]
+        dtype = dtypes.BY_NAME[wanted.dtype] if wanted.dtype else None
         return Entry.opened_by(lambda: entry.open().reinterpreted(dtype, wanted.shape))
 
     def tensor(self, wanted: TensorName) -> Stored:
-        stored = self.entry(wanted).open()
+        entry = self.entry(wanted)
+        try:
+            stored = entry.open()
+        except CommandError as error:
+            raise UnreadableError(str(error)) from error
         if wanted.dtype:
             self.note(f"{stored.label} read as {wanted.dtype} {list(stored.shape)}")
-        elif stored.dtype == dtypes.BF16 and self.catalogue(wanted.path).format in ("npy", "npz"):
+        elif dtypes.name_of(stored.dtype) == "bf16" and self.catalogue(wanted.path).format in ("npy", "npz"):
             self.note(f"{stored.label} holds 2-byte records, read as bf16")
         if stored.fortran or not stored.dtype.isnative:
             forms = ["in Fortran order"] * stored.fortran + ["big-endian"] * (not stored.dtype.isnative)
@@ -94,7 +101,9 @@ class Files(ExitStack):
         elif stored.dtype.kind in "iuV" and size <= 2 and not dtypes.is_float(stored.dtype):
             guess = "bf16 or f16 bits" if size == 2 else "fp8 bits, or quantised values that must be scaled first"
             retyped = wanted._replace(dtype="bf16" if size == 2 else "f8e4m3")
-            raise CommandError(f"{stored.label} holds {name}, which may be {guess}; to name the type use {retyped}")
+            raise UnreadableError(f"{stored.label} holds {name}, which may be {guess}; to name the type use {retyped}")
+        elif not dtypes.is_float(stored.dtype) and stored.dtype != dtypes.BOOL:
+            raise UnreadableError(f"{stored.label} holds {name}, not real numbers")
         return stored
 
     def temporary(self, label: str, size: int = 0) -> IO[bytes]:
@@ -108,23 +117,32 @@ class Files(ExitStack):
             raise _no_room(label, error) from error
         return file
 
-    def spool(self, label: str, stream: IO[bytes], size: int = 0) -> IO[bytes]:
+    def spool(self, label: str, stream: IO[bytes]) -> IO[bytes]:
         """A stream as a file, since tiles are read in any order and more than once."""
-        file = self.temporary(label, size)
-        while chunk := stream.read(1 << 20):
-            try:
-                file.write(chunk)
-                file.flush()
-            except OSError as error:
-                raise _no_room(label, error) from error
-        file.truncate()
+        file = self.temporary(label)
+        _append(label, stream, file)
         return file
 
-    def confirm_unchanged(self) -> None:
-        """Refuse a result that may mix two versions of an input."""
-        for label, file, version in self._opened:
-            if _version(file) != version:
+    def unpack(self, label: str, stream: IO[bytes], size: int) -> tuple[IO[bytes], int]:
+        """A file that holds the stream's `size` bytes, and where. It is shared: an archive may hold thousands."""
+        if size > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise _no_room(label, OSError(0, f"{size:,} bytes don't fit"))
+        self._unpacked = file = self._unpacked or self.temporary(label)
+        offset = file.seek(0, os.SEEK_END)
+        _append(label, stream, file)
+        return file, offset
+
+    def has_read(self, path: Path) -> bool:
+        """Whether replacing `path` would take away one of the inputs."""
+        return path.exists() and any(os.path.samestat(path.stat(), status) for _, _, status in self._opened)
+
+    def finish_reading(self) -> None:
+        """Refuse a result that may mix two versions of an input. Close them all: Windows can't replace an open file."""
+        for label, file, then in self._opened:
+            now = os.fstat(file.fileno())
+            if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
                 raise CommandError(f"{label} changed while it was being read; run again when it is complete")
+            file.close()
 
     def _open(self, label: str, path: Path | None) -> IO[bytes]:
         if path is None:
@@ -137,7 +155,7 @@ class Files(ExitStack):
             return self.spool(label, file)
         if not stat.S_ISREG(mode):
             raise CommandError(f"{label} is a device, not a tensor file")
-        self._opened.append((label, file, _version(file)))
+        self._opened.append((label, file, os.fstat(file.fileno())))
         return file
 
     def _read(self, label: str, file: IO[bytes], extension: str, raw: bool) -> Catalogue:
@@ -155,9 +173,13 @@ class Files(ExitStack):
         return catalogue
 
 
-def _version(file: IO[bytes]) -> tuple[int, int]:
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+def _append(label: str, stream: IO[bytes], file: IO[bytes]) -> None:
+    while chunk := stream.read(1 << 20):
+        try:
+            file.write(chunk)
+            file.flush()
+        except OSError as error:
+            raise _no_room(label, error) from error
 
 
 def _no_room(label: str, error: OSError) -> CommandError:

@@ -1,4 +1,4 @@
-"""How tensors are named: PATH[:NAME][@DTYPE[,DIM...]], with `*` in NAME for several."""
+"""How tensors are named: PATH[:NAME][@[DTYPE,]DIM...], with `*` in NAME for several."""
 
 import os
 import re
@@ -13,7 +13,7 @@ STREAM = "-"
 MOST_STARS = 4  # matching backtracks
 Captures = tuple[str, ...]  # what each `*` matched
 
-_OVERRIDE = re.compile(r"(.+)@(\w+)((?:,\s*-?\d{1,20})*)", re.DOTALL | re.ASCII)
+_OVERRIDE = re.compile(r"(.+)@(\w+|-1)((?:,\s*-?\d{1,20})*)", re.DOTALL | re.ASCII)
 _NAMED = re.compile(r"(.+?\.(?:safetensors|npz|npy|json|pb)):(.*)", re.DOTALL | re.IGNORECASE)
 _LONG_NAMES = {dtype.name: name for name, dtype in dtypes.BY_NAME.items()} | {"fp16": "f16", "fp32": "f32"}
 
@@ -25,8 +25,8 @@ class TensorName(NamedTuple):
     shape: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
-        override = "@" + ",".join(map(str, (self.dtype, *(self.shape or ())))) if self.dtype else ""
-        return f"{self.path or STREAM}{'' if self.name is None else ':' + self.name}{override}"
+        override = ",".join([*filter(None, [self.dtype]), *map(str, self.shape or ())])
+        return f"{self.path or STREAM}{'' if self.name is None else ':' + self.name}{'@' * bool(override)}{override}"
 
     @property
     def is_pattern(self) -> bool:
@@ -50,9 +50,11 @@ def parse(text: str, base: Path = Path()) -> TensorName:
     if override:
         rest, given, lengths = override.groups()
         dtype = _LONG_NAMES.get(given.lower(), given.lower())
+        shape = tuple(int(length) for length in lengths.split(",")[1:])
         if dtype in dtypes.BY_NAME:
-            shape = tuple(int(length) for length in lengths.split(",")[1:])
             return _split(rest, base)._replace(dtype=dtype, shape=shape or None)
+        if shape and re.fullmatch(r"-1|[0-9]{1,20}", given):
+            return _split(rest, base)._replace(shape=(int(given), *shape))
         if _exists(base, rest):
             raise CommandError(f"{text}: {given} is not a dtype; after @ use {', '.join(dtypes.BY_NAME)}")
     return _split(text, base)

@@ -1,13 +1,14 @@
 """NumPy's .npy. Nothing is ever unpickled."""
 
 import io
+import re
 import warnings
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 from numpy.lib import format as numpy_format
 
-from softmaxkit.dtypes import BF16, DType
+from softmaxkit.dtypes import BF16, FLOATS, DType
 from softmaxkit.sources import Shape, size_in_bytes
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 MAGIC = numpy_format.MAGIC_PREFIX
 LONGEST_HEADER = 10_000
 START_BYTES = LONGEST_HEADER + 12
+_FOREIGN = re.compile(rb"""descr['"]: *['"](<f1|>V2)['"]""")
 
 
 def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
@@ -32,7 +34,9 @@ def describe(label: str, file: IO[bytes], start: bytes) -> Stored:
     if not start.startswith(MAGIC):
         advice = f"if it is a binary dump, add its type and shape: {label}@f32,-1,N. Text must be converted first"
         raise CommandError(f"{label} is not a .npy file; {advice}")
-    header = io.BytesIO(start)
+    # NumPy writes ml_dtypes' types under names that it reads wrongly, or not at all.
+    foreign = _FOREIGN.search(start, 0, start.find(b"}", 12))
+    header = io.BytesIO(start[: foreign.start(1)] + b"|V" + start[foreign.end(1) - 1 :] if foreign else start)
     try:
         major, _ = numpy_format.read_magic(header)
         if major not in (1, 2, 3):
@@ -48,7 +52,10 @@ def describe(label: str, file: IO[bytes], start: bytes) -> Stored:
         raise CommandError(f"{label} holds pickled Python objects, which are never loaded; save a numeric array")
     if dtype.names or dtype.subdtype or not dtype.itemsize:
         raise CommandError(f"{label} holds records of type {dtype}, not numbers")
-    dtype = BF16 if dtype == np.dtype("V2") else dtype
+    if foreign and foreign[1] == b"<f1":
+        dtype = FLOATS["f8e5m2"]
+    elif dtype == np.dtype("V2"):
+        dtype = BF16.newbyteorder(">") if foreign else BF16
     return Stored(label, file, header.tell(), dtype, tuple(map(int, shape)), fortran and len(shape) > 1)
 
 

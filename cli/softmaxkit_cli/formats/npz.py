@@ -29,6 +29,8 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
     members = {
         info.filename.removesuffix(".npy"): info for info in archive.infolist() if info.filename.endswith(".npy")
     }
+    if len(members) < sum(name.endswith(".npy") for name in archive.namelist()):
+        raise CommandError(f"{label} holds two tensors of the same name; save it again")
     return Catalogue(
         "npz", {name: _entry(files, f"{label}:{name}", file, archive, info) for name, info in members.items()}
     )
@@ -57,14 +59,16 @@ def _entry(files: "Files", label: str, file: IO[bytes], archive: zipfile.ZipFile
     @cache
     def open_member() -> Stored:
         stored = header()
-        if info.compress_type == zipfile.ZIP_STORED:
-            fields = LOCAL_HEADER.unpack(read_bytes(file, info.header_offset, LOCAL_HEADER.size))
-            return replace(
-                stored, offset=stored.offset + info.header_offset + LOCAL_HEADER.size + sum(fields)
-            ).checked()
-        # zipfile stops at the declared size, and then fails its checksum if there was more.
+        # zipfile stops at the declared size, and then fails if the checksum is wrong.
         with _explaining(label), archive.open(info) as member:
-            return replace(stored, file=files.spool(label, member, info.file_size)).checked()
+            if info.compress_type == zipfile.ZIP_STORED:
+                while member.read(1 << 20):
+                    pass
+                fields = LOCAL_HEADER.unpack(read_bytes(file, info.header_offset, LOCAL_HEADER.size))
+                holder, start = file, info.header_offset + LOCAL_HEADER.size + sum(fields)
+            else:
+                holder, start = files.unpack(label, member, info.file_size)
+        return replace(stored, file=holder, offset=start + stored.offset).checked()
 
     return Entry(lambda: (dtypes.name_of(header().dtype), header().shape), open_member)
 

@@ -1,16 +1,18 @@
 """ONNX TensorProto files, as in a model zoo's test data. Protocol buffers can only be parsed whole."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size
+from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
 
 if TYPE_CHECKING:
     from softmaxkit_cli.formats.files import Files
 
 LARGEST_MESSAGE = 2 << 30  # the format's own limit
+LARGEST_WITHOUT_DATA = 1 << 20
 
 
 def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
@@ -21,11 +23,23 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
     if file_size(file) > LARGEST_MESSAGE:
         raise CommandError(f"{label} is larger than the 2 GiB that an ONNX tensor can be")
     try:
-        tensor = onnx.load_tensor(file, format="protobuf")
+        tensor = onnx.load_tensor_from_string(read_bytes(file, 0, LARGEST_MESSAGE))
         array = onnx.numpy_helper.to_array(tensor, str(Path(file.name).parent))
     except Exception as error:  # protobuf and onnx share no error type
         raise CommandError(f"{label} is not an ONNX tensor, or is truncated: {error}") from error
     if array.dtype.hasobject:
         raise CommandError(f"{label} holds strings, not numbers")
-    stored = Stored(label, files.spool(label, io.BytesIO(array.tobytes())), 0, array.dtype, array.shape).checked()
+    holder, start = files.unpack(label, io.BytesIO(array.tobytes()), array.nbytes)
+    stored = Stored(label, holder, start, array.dtype, array.shape).checked()
     return Catalogue("ONNX tensor", {tensor.name: Entry.opened_by(lambda: stored)})
+
+
+def external_data_of(path: Path) -> list[Path]:
+    """The file that holds a tensor's values, if that is another one."""
+    with suppress(Exception):  # reading the tensor will say what is wrong
+        if path.stat().st_size <= LARGEST_WITHOUT_DATA and b"location" in (content := path.read_bytes()):
+            import onnx
+
+            entries = onnx.load_tensor_from_string(content).external_data
+            return [path.parent / entry.value for entry in entries if entry.key == "location"]
+    return []

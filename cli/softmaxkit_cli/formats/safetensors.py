@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from softmaxkit_cli.formats.files import Files
 
 LONGEST_HEADER = 100_000_000  # the format's own limit
+MOST_VALUES = 2_500_000  # in its JSON, about 300,000 tensors: parsing takes up to 70 bytes for each
 METADATA = "__metadata__"
 DTYPES = {name.upper().replace("F8", "F8_"): dtype for name, dtype in dtypes.BY_NAME.items()}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
@@ -45,6 +46,8 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
 
 def read_header(label: str, file: IO[bytes]) -> tuple[dict[str, Slot], dict[str, str]]:
     length = int.from_bytes(read_bytes(file, 0, 8), "little")
+    if length <= LONGEST_HEADER:
+        _require_few_values(label, file, 8, length)
     try:
         with safetensors.safe_open(file.name, framework="numpy"):
             header = json.loads(read_bytes(file, 8, length))
@@ -52,6 +55,12 @@ def read_header(label: str, file: IO[bytes]) -> tuple[dict[str, Slot], dict[str,
         raise _diagnose(label, file, length) or CommandError(f"{label} is not valid safetensors: {error}") from error
     metadata = header.pop(METADATA, None) or {}
     return {name: _slot(line, 8 + length) for name, line in header.items()}, metadata
+
+
+def _require_few_values(label: str, file: IO[bytes], start: int, length: int) -> None:
+    pieces = (read_bytes(file, start + done, min(1 << 20, length - done)) for done in range(0, length, 1 << 20))
+    if length > MOST_VALUES and sum(piece.count(mark) for piece in pieces for mark in b",[{") > MOST_VALUES:
+        raise CommandError(f"{label} is damaged, or too large: its header holds more than {MOST_VALUES:,} values")
 
 
 def _slot(line: Mapping[str, Any], data_start: int) -> Slot:
@@ -82,6 +91,7 @@ def _entry(label: str, file: IO[bytes], slot: Slot) -> Entry:
 
 def _parse_index(label: str, file: IO[bytes]) -> tuple[dict[str, Path], dict[str, str]]:
     """Each tensor's shard, and the metadata."""
+    _require_few_values(label, file, 0, min(file_size(file), LONGEST_HEADER))
     try:
         index = json.loads(read_bytes(file, 0, LONGEST_HEADER))
         shards = {name: Path(file.name).parent / shard for name, shard in index["weight_map"].items()}

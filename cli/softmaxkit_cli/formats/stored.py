@@ -61,11 +61,15 @@ class Stored:
             copying.copy(given, values)
         self._transfer(system.write_at, region, values)
 
-    def reinterpreted(self, dtype: DType, shape: Shape | None) -> "Stored":
+    def reinterpreted(self, dtype: DType | None, shape: Shape | None) -> "Stored":
         """The same bytes as another type, and shape. One length may be -1."""
+        dtype = dtypes.in_native_order(self.dtype if dtype is None else dtype)
         size, same_size = size_in_bytes(self), dtype.itemsize == self.dtype.itemsize
-        if self.fortran and (shape or not same_size):
-            raise CommandError(f"{self.label} is in Fortran order, so @ can only name a type of the same size")
+        moving = [[length for length in lengths if length != 1] for lengths in (shape or self.shape, self.shape)]
+        if self.fortran and (moving[0] != moving[1] or not same_size):
+            raise CommandError(
+                f"{self.label} is in Fortran order, so @ can only name a type of the same size, or add axes of length 1"
+            )
         shape = shape or (self.shape if same_size else (*self.shape[:-1], -1))
         known = math.prod(length for length in shape if length != -1) * dtype.itemsize
         fitted = tuple(size // max(known, 1) if length == -1 else length for length in shape)

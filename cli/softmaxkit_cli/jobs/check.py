@@ -14,6 +14,7 @@ from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.jobs import verdicts
 from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.request import Request, describe
 
 
@@ -45,19 +46,23 @@ class CheckJob(Job):
 
     def perform(self, files: Files, progress: Progress) -> Record:
         page, selected = verdicts.Page(self.report), files.select(self.x)
-        pairs = [self._open(files, x, captures) for x, captures in selected.items()]
-        self._require_all_paired(files, pairs)
-        tensors, repro = [], None
+        self._require_all_paired(files, selected)
+        gaps, pairs = Gaps(len(selected)), []
+        for x, captures in selected.items():
+            with gaps.sparing(x.name):
+                pairs.append(self._open(files, x, captures))
+        tensors: list[Record] = []
+        repro = None
         for done, pair in enumerate(pairs):
-            with naming(pair.names):
-                verdict = pair.check.verdict(
-                    self.limits, part_of(progress, done, len(pairs)), with_maps=page.wants_maps
-                )
-            page.offer(done, verdict.passed, verdict.maps)
-            tensors.append(pair.description | verdicts.fields_of(verdict))
-            repro = repro or self._save_repro(files, pair.check, verdict)
-        files.confirm_unchanged()
-        return page.write(self.command, verdicts.overall(tensors) | {"tensors": tensors, "repro": repro}, files.notes)
+            with gaps.sparing(pair.names["x"].name), naming(pair.names):
+                part = part_of(progress, done, len(pairs))
+                verdict = pair.check.verdict(self.limits, part, with_maps=page.wants_maps)
+                page.offer(len(tensors), verdict.passed, verdict.maps)
+                repro = repro or self._save_repro(files, pair.check, verdict)
+                tensors.append(pair.description | verdicts.fields_of(verdict))
+        files.finish_reading()
+        record = gaps.noted_in(verdicts.overall(tensors) | {"tensors": tensors, "repro": repro})
+        return page.write(self.command, record, files.notes)
 
     def _open(self, files: Files, x: TensorName, captures: Captures) -> _Pair:
         opened, name = self.request.open(files, x, captures), self.observed.filled(captures)
@@ -73,16 +78,16 @@ class CheckJob(Job):
             describe(opened) | {"name": x.name, "observed": str(name), "out_dtype": dtypes.name_of(observed.dtype)},
         )
 
-    def _require_all_paired(self, files: Files, pairs: list[_Pair]) -> None:
+    def _require_all_paired(self, files: Files, selected: dict[TensorName, Captures]) -> None:
         """A result that the pattern selects must not go unchecked."""
-        paired = {pair.names["observed"] for pair in pairs}
+        paired = {self.observed.filled(captures) for captures in selected.values()}
         for name in files.select(self.observed) if self.observed.is_pattern else ():
             if name not in paired:
                 raise CommandError(f"{name} has no input among {self.x}; narrow the pattern")
 
     def _save_repro(self, files: Files, check: Check, verdict: Verdict) -> Record | None:
-        if self.repro is None or verdict.passed:
+        if self.repro is None or not verdict.failing_rows:
             return None
         from softmaxkit_cli.jobs import repro
 
-        return repro.save(files, self.repro, check, verdict, self.reads)
+        return repro.save(files, self.repro, check, verdict)

@@ -17,6 +17,7 @@ from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs import verdicts
 from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.pairing import is_folder, pair_up
 
 SLIGHT = 10.0  # times the allowance
@@ -45,14 +46,16 @@ class DiffJob(Job):
         page, pairs = verdicts.Page(self.report), pair_up(files, self.a, self.b)
         both = [(label, a, b) for label, a, b in pairs if a and b]
         tensors: list[Record] = []
+        gaps = Gaps(len(both))
         for done, (label, a, b) in enumerate(both):
-            fields, difference = self._compare(files, a, b, part_of(progress, done, len(both)), page.wants_maps)
-            if difference is None:
-                files.note(f"{label} has no entries on either side")
-                continue
-            page.offer(len(tensors), difference.passed, difference.maps)
-            tensors.append({"name": label} | fields | verdicts.fields_of(difference))
-        files.confirm_unchanged()
+            with gaps.sparing(label):
+                fields, difference = self._compare(files, a, b, part_of(progress, done, len(both)), page.wants_maps)
+                if difference is None:
+                    files.note(f"{label} has no entries on either side")
+                    continue
+                page.offer(len(tensors), difference.passed, difference.maps)
+                tensors.append({"name": label} | fields | verdicts.fields_of(difference))
+        files.finish_reading()
         self._note_slight_failures(files, tensors)
         record: Record = {
             "a": str(self.a),
@@ -63,7 +66,7 @@ class DiffJob(Job):
             "only_in_a": [pair.label for pair in pairs if not pair.b],
             "only_in_b": [pair.label for pair in pairs if not pair.a],
         }
-        return page.write(self.command, _overall(record) | record, files.notes)
+        return page.write(self.command, gaps.noted_in(_overall(record) | record), files.notes)
 
     def _note_slight_failures(self, files: Files, tensors: list[Record]) -> None:
         worst = max((one["errors"]["worst_share"] if one["errors"] else math.inf for one in tensors), default=0.0)
@@ -82,9 +85,9 @@ class DiffJob(Job):
             if first.shape == second.shape and not math.prod(first.shape):
                 return fields, None
             rows = self.rows and files.tensor(self.rows)
-            with naming({"x": a, "a": a, "b": b, "rows": f"{self.rows}, for {a}"}):
+            with naming({"x": a, "a": a, "b": b, "rows": self.rows}):
                 difference = compare(first, second, self.rule, self.options, self.limits, rows, progress, with_maps)
-            own.confirm_unchanged()
+            own.finish_reading()
         return fields, difference
 
 
@@ -111,4 +114,5 @@ def _overall(record: Record) -> Record:
     summary = f"All {len(tensors):,} pairs of tensors match" if tensors else "No tensor has a partner"
     if failing:
         summary = f"{failing:,} of {len(tensors):,} pairs of tensors differ, first {record['first_divergence']}"
-    return {"status": status, "summary": summary + (f"; {alone:,} found on one side only." if alone else ".")}
+    summary += f"; {alone:,} found on one side only" * bool(alone)
+    return {"status": status, "summary": f"{summary}{verdicts.shared_nans(tensors)}."}

@@ -7,6 +7,7 @@ from softmaxkit.streaming import Limits, Progress, part_of
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName, natural_order
 from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.gaps import Gaps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,20 +23,25 @@ class InfoJob(Job):
 
     def perform(self, files: Files, progress: Progress) -> Record:
         catalogue = files.catalogue(self.file.path, raw=bool(self.file.dtype))
-        everything = [self.file._replace(name=name or None) for name in sorted(catalogue.entries, key=natural_order)]
+        named = list(catalogue.entries) != [""]
+        everything = [
+            self.file._replace(name=name if named else None) for name in sorted(catalogue.entries, key=natural_order)
+        ]
         chosen = list(files.select(self.file)) if self.file.name else everything
-        tensors = []
+        tensors, gaps = [], Gaps(len(chosen))
         for done, name in enumerate(chosen):
-            dtype, shape = files.entry(name).describe()
-            report = part_of(progress, done, len(chosen))
-            stats = self._statistics(files, name, report) if self.stats and dtype in dtypes.BY_NAME else None
-            tensors.append({"name": name.name, "dtype": dtype, "shape": list(shape), "stats": stats})
-        files.confirm_unchanged()
+            with gaps.sparing(name.name):
+                dtype, shape = files.entry(name).describe()
+                report = part_of(progress, done, len(chosen))
+                stats = self._statistics(files, name, report) if self.stats and dtype in dtypes.BY_NAME else None
+                tensors.append({"name": name.name, "dtype": dtype, "shape": list(shape), "stats": stats})
+        files.finish_reading()
         return {
             "file": str(self.file.path or "stdin"),
             "format": catalogue.format,
             "metadata": catalogue.metadata,
             "tensors": tensors,
+            "left_out": gaps.left_out,
         }
 
     def _statistics(self, files: Files, name: TensorName, progress: Progress) -> Record:

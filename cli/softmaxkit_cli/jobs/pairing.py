@@ -1,10 +1,12 @@
 """Which tensors `diff` compares: those of two files, patterns or folders, matched by name."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.folders import files_under
 from softmaxkit_cli.formats.names import TensorName, matches, natural_order
 
 SINGLE, SEVERAL = (".npy", ".pb"), (".safetensors", ".npz")
@@ -77,21 +79,21 @@ def _in_folder(files: Files, folder: Path, side: TensorName) -> dict[str, Tensor
     """By path without the extension and, in a file of several, the tensor's name."""
     found: dict[str, TensorName] = {}
     skipped = []
-    for path in sorted(folder.rglob("*")):
+    for path in files_under(folder):
         relative, extension = path.relative_to(folder), path.suffix.lower()
-        if not path.is_file() or any(part.startswith(".") for part in relative.parts):
-            continue
-        if extension not in SINGLE + SEVERAL and not side.dtype:
+        # A link that leads nowhere counts, if its name is a tensor's: reading it then says what is wrong.
+        if extension not in SINGLE + SEVERAL and not (side.dtype and path.is_file()):
             skipped.append(relative)
             continue
-        stem, whole = relative.with_suffix("").as_posix(), side._replace(path=path, name=None)
-        with Files() as own:
-            names = _names_in(own, whole) if extension in SEVERAL else [""]
+        stem, whole, names = relative.with_suffix("").as_posix(), side._replace(path=path, name=None), [""]
+        if extension in SEVERAL:
+            with Files() as own, suppress(CommandError, OSError):
+                names = _names_in(own, whole)
         for name in names:
             label = f"{stem}:{name}" if len(names) > 1 else stem
             if label in found:
                 raise CommandError(f"{found[label]} and {path} would both be matched as {label}; rename one")
-            found[label] = whole._replace(name=name or None)
+            found[label] = whole._replace(name=name if name or len(names) > 1 else None)
     if skipped:
         files.note(f"{folder}: left out {len(skipped):,} of its files as no tensors, such as {skipped[0]}")
     return found

@@ -1,8 +1,8 @@
 """`--save-repro`: a folder with a few failing rows, and the command that checks them."""
 
 import dataclasses
+import itertools
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from softmaxkit import tiles
@@ -14,37 +14,46 @@ from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.errors import CommandError, flags_for
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.ledger import Ledger, numbered
 from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs.base import Record
 
 TENSORS, SCRIPT = "repro.safetensors", "repro.sh"
 
 
-def save(files: Files, folder: Path, check: Check, verdict: Verdict, reads: Sequence[TensorName]) -> Record:
-    path, found = folder / TENSORS, reproduce(check, verdict.failing_rows)
-    if any(name.path and name.path.resolve() == path.resolve() for name in reads):
-        raise CommandError(f"{path} is an input; give --save-repro another folder")
+def save(files: Files, folder: Path, check: Check, verdict: Verdict) -> Record:
     if folder.exists() and not folder.is_dir():
         raise CommandError(f"{folder} is not a folder; give --save-repro another name")
     folder.mkdir(parents=True, exist_ok=True)
+    ledger, found = Ledger(folder, "check"), reproduce(check, verdict.failing_rows)
+    tensors, script = _free_names(files, ledger)
+    path = folder / tensors
     path.unlink(missing_ok=True)  # an earlier one may hold other operands
     wanted = {name: (source.dtype, source.shape) for name, source in found.tensors.items()}
     with writing.output(files, TensorName(path), wanted) as sinks:
         for name, source in found.tensors.items():
             for region in tiles.scan(source):
                 sinks[name].write(region, source.read(region))
+    ledger.adopt(tensors)
     lines = ["#!/bin/sh", f"# The rows that start at {', '.join(str(list(row)) for row in found.rows)}."]
     lines += [f"# In the whole tensor, the cause was {cause.id}: {cause.summary}." for cause in verdict.causes[:1]]
-    lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(TENSORS), found, check.tolerance)} "$@"', ""]
-    with writing.replacing(folder / SCRIPT) as file:
-        file.write("\n".join(lines).encode())
+    lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(tensors), found, check.tolerance)} "$@"', ""]
+    ledger.write(script, "\n".join(lines).encode())
     rows = [list(row) for row in found.rows]
     return {
         "folder": str(folder),
         "rows": rows,
-        "script": str(folder / SCRIPT),
+        "script": str(folder / script),
         "command": _command(path, found, check.tolerance),
     }
+
+
+def _free_names(files: Files, ledger: Ledger) -> tuple[str, str]:
+    """The usual ones, or numbered ones if those belong to the user's files or to an input."""
+    pairs = ((numbered(TENSORS, number), numbered(SCRIPT, number)) for number in itertools.count())
+    return next(
+        pair for pair in pairs if all(map(ledger.may_write, pair)) and not files.has_read(ledger.folder / pair[0])
+    )
 
 
 def _command(path: Path, found: Reproduction, tolerance: Tolerance) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from softmaxkit import dtypes, inspection, masks
-from softmaxkit.binding import bind, broadcasts
+from softmaxkit import dtypes, inspection, masks, placement
+from softmaxkit.binding import bind
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import blocking_of
 from softmaxkit.masks import MaskKind
@@ -48,28 +48,26 @@ class Request:
             if "mask" in inputs:
                 inputs["mask"] = self._read_mask(files, names["mask"], inputs["mask"], x.shape or (1,))
             problem, sources = bind(self.options, inputs)
-            if "lengths" in inputs and 0 < len(inputs["lengths"].shape) < len(problem.shape) - len(problem.axes):
-                files.note(f"lengths {names['lengths']} is laid on the input as {list(sources['lengths'].shape)}")
+            for operand, source in inputs.items():
+                if 0 < len(source.shape) < len(problem.shape):
+                    files.note(f"{names[operand]} is laid on the input as {list(sources[operand].shape)}")
             if not problem.takes_logits and not self.origin_stated:
                 _require_saved_output(problem, sources)
         return Opened(problem, sources, inputs, names)
 
     def _read_mask(self, files: Files, name: TensorName, mask: Source, stored: Shape) -> Source:
-        blocking = blocking_of(self.options, stored)
-        shape = blocking.logical_shape(stored) if blocking and len(mask.shape) < len(stored) else stored
-        laid = (
-            _laid_on(name, mask.shape, shape, self.mask_axes)
-            if self.mask_axes
-            else _guess_axes(name, mask.shape, shape)
-        )
-        kind = self.mask_kind or masks.kind_of(mask)
+        kind = self.mask_kind or masks.kind_of(mask, self.invert_mask)
         keeps = ("false" if self.invert_mask else "true") if mask.dtype == dtypes.BOOL else None
         if kind == "additive":
             keeps = f"additive, {f'{masks.HIGHEST_FILL:g} and below' if self.invert_mask else '0'}"
         reading = f"{dtypes.name_of(mask.dtype)} {list(mask.shape)}: {keeps or int(not self.invert_mask)} keeps"
-        placing = f"; laid on the input as {list(laid)}" if laid != mask.shape else ""
-        files.note(f"mask {name} is {reading}{placing}")
-        return masks.as_keep(reshaped(mask, laid), kind, self.invert_mask)
+        files.note(f"mask {name} is {reading}")
+        if self.mask_axes:
+            blocking = blocking_of(self.options, stored)
+            shape = blocking.logical_shape(stored) if blocking and len(mask.shape) < len(stored) else stored
+            mask = reshaped(mask, _laid_on(name, mask.shape, shape, self.mask_axes))
+            files.note(f"{name} is laid on the input as {list(mask.shape)}")
+        return masks.as_keep(mask, kind, self.invert_mask)
 
 
 def _laid_on(name: TensorName, given: Shape, shape: Shape, axes: Shape) -> Shape:
@@ -77,26 +75,7 @@ def _laid_on(name: TensorName, given: Shape, shape: Shape, axes: Shape) -> Shape
     if not len(given) == len(axes) == len(placed) or placed != sorted(set(placed)):
         reason = f"one axis of {list(shape)} for each of the mask's {len(given)}, in rising order"
         raise CommandError(f"{name}: --mask-axes {','.join(map(str, axes))} must name {reason}")
-    lengths = dict(zip(placed, given, strict=True))
-    return tuple(lengths.get(axis, 1) for axis in range(len(shape)))
-
-
-def _guess_axes(name: TensorName, given: Shape, shape: Shape) -> Shape:
-    """As NumPy broadcasts, or as a tokenizer's [batch, keys]."""
-    trailing = (1,) * (len(shape) - len(given)) + given
-    if len(given) == 2 and len(shape) > 2:
-        batched = (given[0], *(1,) * (len(shape) - 2), given[1])
-        if broadcasts(batched, shape) and not broadcasts(trailing, shape):
-            return batched
-        if broadcasts(batched, shape) and batched != trailing and len(shape) > 3:
-            raise CommandError(
-                f"{name}: a mask of {list(given)} fits {list(shape)} in two ways; "
-                "use --mask-axes 0,-1 for [batch, keys] or --mask-axes -2,-1 for [queries, keys]"
-            )
-    if not broadcasts(trailing, shape):
-        hint = "; --mask-axes says which axes it lies on" if len(given) < len(shape) else ""
-        raise CommandError(f"{name}: a mask of {list(given)} does not broadcast to {list(shape)}{hint}")
-    return trailing
+    return placement.spread(given, tuple(placed), len(shape))
 
 
 def _require_saved_output(problem: Problem, sources: dict[str, Source]) -> None:

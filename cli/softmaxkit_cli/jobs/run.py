@@ -12,12 +12,13 @@ from softmaxkit.problem import Problem
 from softmaxkit.sources import Region, Sink, compact_strides, origin_of, size_in_bytes
 from softmaxkit.streaming import Limits, Progress, Result, Stopwatch, part_of
 from softmaxkit.verify.tolerance import Tolerance
-from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.errors import CommandError, UnreadableError, naming
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.formats.stored import Stored
 from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.request import Opened, Request, describe
 
 DEFAULT_NAME = "output"
@@ -45,7 +46,7 @@ class RunJob(Job):
     def perform(self, files: Files, progress: Progress) -> Record:
         stopwatch = Stopwatch()
         with stopwatch.timing("load"):
-            work = self._open(files)
+            work, gaps = self._open(files)
         with stopwatch.timing("compile"):
             backend = backends.load(self.backend)
             version = backend.version()
@@ -61,7 +62,7 @@ class RunJob(Job):
                 tensors.append(
                     describe(opened) | {"name": opened.names["x"].name, "output": self._label(name)} | fields
                 )
-            files.confirm_unchanged()
+            files.finish_reading()
             with stopwatch.timing("save"):
                 saving.close()
         moved = sum(size_in_bytes(operand) for opened in work.values() for operand in opened.problem.operands.values())
@@ -78,17 +79,20 @@ class RunJob(Job):
             from softmaxkit_cli.jobs import verdicts
 
             record |= verdicts.overall(tensors)
-        return record
+        return gaps.noted_in(record)
 
-    def _open(self, files: Files) -> dict[str, Opened]:
+    def _open(self, files: Files) -> tuple[dict[str, Opened], Gaps]:
         """Every problem, validated before anything is written, by the name of its result."""
         selected = files.select(self.x)
-        work = {self._name(x, captures): self.request.open(files, x, captures) for x, captures in selected.items()}
-        if len(work) < len(selected):
+        if len({self._name(x, captures) for x, captures in selected.items()}) < len(selected):
             raise CommandError(
                 f"{self.output}: {len(selected)} results need a * in their name, or no name to keep their own"
             )
-        return work
+        work, gaps = {}, Gaps(len(selected), UnreadableError)
+        for x, captures in selected.items():
+            with gaps.sparing(x.name):
+                work[self._name(x, captures)] = self.request.open(files, x, captures)
+        return work, gaps
 
     def _name(self, x: TensorName, captures: Captures) -> str:
         return (self.output and self.output.filled(captures).name) or x.name or DEFAULT_NAME

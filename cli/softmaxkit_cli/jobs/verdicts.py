@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from softmaxkit.verify import wording
 from softmaxkit.verify.records import Comparison, Maps, Verdict
 from softmaxkit_cli.errors import flags_for
 from softmaxkit_cli.formats import writing
@@ -37,11 +38,17 @@ def overall(tensors: Sequence[Record]) -> Record:
     leading = (failing or tensors)[0]
     summary = leading["summary"]
     if len(tensors) > 1 and failing:
-        summary = f"{len(failing):,} of {len(tensors):,} tensors fail, first {leading['name']}. {summary}"
+        count = f"{len(failing):,} of {len(tensors):,} tensors fail{shared_nans(tensors)}"
+        summary = f"{count}, first {leading['name']}. {summary}"
     elif len(tensors) > 1:
         worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
-        summary = f"All {len(tensors):,} tensors are within the allowance; the worst uses {worst:.1%} of it."
+        summary = f"All {len(tensors):,} tensors are within the allowance; the worst uses {worst:.1%} of it"
+        summary += f"{shared_nans(tensors)}."
     return {"status": leading["status"], "summary": summary, "causes": leading["causes"]}
+
+
+def shared_nans(tensors: Sequence[Record]) -> str:
+    return wording.shared_nans(sum(tensor["errors"]["both_nan"] for tensor in tensors if tensor["errors"]))
 
 
 class Page:

@@ -8,7 +8,7 @@ from softmaxkit_cli.reports import findings
 from softmaxkit_cli.reports.plain import printable
 from softmaxkit_cli.reports.terminal import facts, table
 
-STYLES = {"pass": "bold green", "fail": "bold red"}
+STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red"}
 BAR_CELLS = 30
 GAP = ("", "")
 

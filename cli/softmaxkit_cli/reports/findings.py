@@ -20,7 +20,7 @@ def share(value: float) -> str:
 
 
 def label(tensor: Record) -> str:
-    return str(tensor["name"] or tensor["input"])
+    return str(tensor["name"] or tensor.get("input", '""'))
 
 
 def inputs(tensor: Record) -> list[Fact]:
@@ -46,7 +46,12 @@ def causes(tensor: Record) -> Iterator[Fact]:
         yield "fix", cause["fix"]
         if cause["accept_with"]:
             yield "accept with", shlex.join(cause["accept_with"])
-    if tensor["status"] == "fail" and tensor["errors"] and not tensor.get("causes"):
+    if (
+        tensor["status"] == "fail"
+        and tensor["errors"]
+        and tensor["errors"]["failing_rows"]
+        and not tensor.get("causes")
+    ):
         if "causes" in tensor:
             yield "cause", "no known cause"
         yield "errors lie at", "; ".join(map(_cluster, tensor["errors"]["clusters"])) or "the only row"
@@ -152,12 +157,17 @@ def _line(tensor: Record, last: str) -> list[str]:
     ]
 
 
+def notes(record: Record) -> list[Fact]:
+    left_out = [("left out", f"{one['name']}: {one['error']}") for one in record["left_out"][:MOST_NAMED]]
+    return left_out + [("note", note) for note in record["notes"]]
+
+
 def closing(record: Record) -> Iterator[Fact]:
     for side in "ab":
         if names := record.get(f"only_in_{side}"):
             more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
             yield f"only in {side.upper()}", ", ".join(names[:MOST_NAMED]) + more
-    yield from (("note", note) for note in record["notes"])
+    yield from notes(record)
     if record.get("repro"):
         yield "reproduce", shlex.join(["sh", record["repro"]["script"]])
     if record.get("report"):

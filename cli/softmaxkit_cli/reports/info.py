@@ -1,6 +1,7 @@
 from rich.console import Console
 
 from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.reports import findings
 from softmaxkit_cli.reports.terminal import facts, table
 
 
@@ -8,7 +9,7 @@ def draw(record: Record, console: Console) -> None:
     tensors = record["tensors"]
     rows = [("file", f"{record['file']}  {record['format']}, {len(tensors):,} tensor{'s' * (len(tensors) != 1)}")]
     rows += [("metadata", f"{key}: {value}") for key, value in record["metadata"].items()]
-    console.print(facts([*rows, *(("note", note) for note in record["notes"])]))
+    console.print(facts([*rows, *findings.notes(record)]))
     with_stats = any(tensor["stats"] for tensor in tensors)
     lines = (
         [one["name"] or "-", one["dtype"], str(one["shape"]).replace(" ", ""), *_values(one["stats"])]

@@ -13,8 +13,8 @@ STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.25rem; font-weight: 500 } h2 { font-size: 1.05rem; margin-top: 2.2rem }
 h1, h2, td { overflow-wrap: anywhere }
-.pass, .fail { color: white; font-weight: 700; padding: .1em .5em; border-radius: .25em; margin-right: .3em }
-.pass { background: var(--pass) } .fail { background: var(--fail) }
+.pass, .fail, .error { color: white; font-weight: 700; padding: .1em .5em; border-radius: .25em; margin-right: .3em }
+.pass { background: var(--pass) } .fail, .error { background: var(--fail) }
 table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .15rem 1.2rem .15rem 0 }
 th { color: var(--dim); font-weight: 400; white-space: nowrap } thead th { border-bottom: 1px solid var(--line) }

@@ -10,7 +10,7 @@ def draw(record: Record, console: Console) -> None:
     tensors = record["tensors"]
     rows: list[tuple[str, object]] = [("computed", computation(tensors[0]))]
     rows += _files(tensors[0]) if len(tensors) == 1 else []
-    rows += [("note", note) for note in record["notes"]]
+    rows += findings.notes(record)
     rows.append(("backend", f"{record['backend']}: {record['backend_version']}"))
     rows.append(
         (
@@ -28,7 +28,7 @@ def draw(record: Record, console: Console) -> None:
         console.print("", _preview(tensors[0]["preview"], console.width), "Not saved: add -o FILE.")
     if "summary" in record:
         console.print()
-        comparison.draw(record | {"notes": []}, console)
+        comparison.draw(record | {"notes": [], "left_out": []}, console)
 
 
 def _files(tensor: Record) -> list[tuple[str, object]]:

@@ -3,6 +3,7 @@
 import importlib
 from typing import NamedTuple, cast
 
+from softmaxkit import system
 from softmaxkit.backends.protocol import Backend
 from softmaxkit.errors import BackendError
 
@@ -29,6 +30,7 @@ def load(name: str) -> Backend:
     if name not in BACKENDS:
         raise BackendError(f"there is no backend {name!r}: choose from {', '.join(BACKENDS)}")
     try:
-        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+        with system.no_fork:
+            return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
     except ImportError as error:
         raise BackendError(f"backend {name} is not installed ({error}): {BACKENDS[name].install}") from error

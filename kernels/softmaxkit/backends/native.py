@@ -47,7 +47,8 @@ def _writes_directly(problem: Problem, arrangement: Arrangement) -> bool:
     out = problem.operands["out"]
     groups = (arrangement.run_axes, arrangement.thin_axes)
     joined = all(len(coalesce(axes, problem.shape, [out.strides])) <= 1 for axes in groups)
-    return joined and memory_order(out)[-1] == memory_order(problem.operands["x"])[-1]
+    moving = [axis for axis in problem.order if problem.shape[axis] > 1]
+    return joined and (not moving or memory_order(out)[-1] == moving[-1])
 
 
 def _through_copy(problem: Problem, threads: int | None) -> Kernel:

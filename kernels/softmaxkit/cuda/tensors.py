@@ -29,12 +29,12 @@ _prepared: dict[object, _Prepared] = {}
 def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Tensor:
     """Like `calls.call`. Other operands may be host arrays, which are copied to x's device."""
     tensors = {"x": x}
-    key: list[object] = [op, tuple(axis) if isinstance(axis, list) else axis]
+    key: list[object] = [op, *calls.key_of(axis)]
     for name, value in (("dy", dy), *keywords.items()):
         if (name == "dy" or name in calls.TENSORS) and value is not None:
             tensors[name] = _as_operand(name, value, x.device)
         else:
-            key += name, value
+            key += name, *calls.key_of(value)
     out = calls.take_out(tensors, keywords)
     for name, tensor in tensors.items():
         key += name, tensor.shape, tensor.stride(), tensor.dtype

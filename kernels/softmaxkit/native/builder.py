@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 Term: TypeAlias = "Value | int | float"
 Place: TypeAlias = "list[str | Place]"  # lines of code, to which more can be added later
 

@@ -1,7 +1,6 @@
 """Render, compile and load: from a generated function to an address that can be called."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
@@ -15,14 +14,12 @@ from softmaxkit.native.target import Target, current
 
 Generator = Callable[[Any, Target], Function]
 
-_lock = threading.RLock()
-system.around_fork(_lock.acquire, _lock.release)  # a child must not inherit LLVM in mid-call
 _addresses: dict[Hashable, int] = {}
 
 
 def load(generate: Generator, settings: Hashable) -> int:
     """The address of `generate(settings, target)`, compiled at most once for each machine."""
-    with _lock:
+    with system.no_fork:
         target = current()
         identity = (generate.__module__, generate.__qualname__, settings, target)
         if identity not in _addresses:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from softmaxkit import dtypes
-from softmaxkit.native.builder import Value, clamp, intrinsic, minimum, select
+from softmaxkit.native.builder import Type, Value, clamp, concatenate, intrinsic, minimum, select
 from softmaxkit.native.elementary import FORMATS
 from softmaxkit.native.target import Target
 
@@ -45,9 +45,7 @@ def encode(value: Value, dtype: str, target: Target, plain_nans: bool) -> Value:
         return value.cast(ELEMENTS[dtype]).bits()
     value = value.cast("float")
     if dtype == "bf16":
-        # Ties round away from zero: as close as ties-to-even, in a third of the instructions.
-        safe = value if plain_nans else select(value.equals(value), value, math.nan)
-        return (safe.bits() + 0x8000).view("i16").shuffle(range(1, 2 * value.lanes, 2))
+        return _encode_bf16(value, target, plain_nans)
     return value.cast("half").bits() if target.converts_f16 else _encode_f16(value)
 
 
@@ -65,6 +63,18 @@ def _decode_small_float(raw: Value, dtype: dtypes.DType) -> Value:
     if np.isinf(probes[1]):
         value = select(magnitude.equals(infinity), math.inf, value)
     return (value.bits() | ((code & sign_bit) << (32 - raw.type.bits))).view("float")
+
+
+def _encode_bf16(value: Value, target: Target, plain_nans: bool) -> Value:
+    """To nearest, ties to even."""
+    if target.converts_bf16 and value.lanes % 16 == 0:
+        convert = "llvm.x86.avx512bf16.cvtneps2bf16.512"  # it takes subnormal numbers for 0
+        halves = (value.part(first, 16) for first in range(0, value.lanes, 16))
+        return concatenate([value.code.call(Type("bfloat", 16), convert, half).bits() for half in halves])
+    bits = (value if plain_nans else select(value.equals(value), value, math.nan)).bits()
+    if target.converts_bf16:
+        bits = select((bits & 0x7F800000).equals(0), bits & -0x80000000, bits)
+    return (bits + (((bits >> 16) & 1) + 0x7FFF)).view("i16").shuffle(range(1, 2 * value.lanes, 2))
 
 
 def _encode_f16(value: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import reduce
 
 from softmaxkit.native import conversions
 from softmaxkit.native.access import Access, Extent
@@ -10,6 +10,7 @@ from softmaxkit.native.builder import Term, Type, Value, Variable, select
 from softmaxkit.native.context import Context, Cursor, Duty
 from softmaxkit.native.formulas import STASHES, UNUSUAL, Named
 from softmaxkit.native.variant import ramp_name
+from softmaxkit.system import cached_property
 
 PADDING = ramp_name("padding")
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from softmaxkit import system
 from softmaxkit.errors import BackendError
 from softmaxkit.native import store
 
@@ -42,6 +43,7 @@ class Target(NamedTuple):
     fma: bool
     converts_f16: bool
     smallest_masked: int  # bytes of the smallest element that one instruction loads under a lane mask
+    converts_bf16: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -59,16 +61,18 @@ def describe(triple: str, cpu: str, features: str, present: set[str]) -> Target:
     if not triple.startswith("x86_64"):
         return Target(triple, cpu, features, 16, True, True, 16)
     vector_bytes, smallest_masked = (64, 1) if "avx512bw" in present else (32, 4) if "avx2" in present else (16, 16)
-    return Target(triple, cpu, features, vector_bytes, "fma" in present, "f16c" in present, smallest_masked)
+    fma, f16, bf16 = (feature in present for feature in ("fma", "f16c", "avx512bf16"))
+    return Target(triple, cpu, features, vector_bytes, fma, f16, smallest_masked, bf16 and vector_bytes == 64)
 
 
 @cache
 def current() -> Target:
     """The host, or the lower CPU that SOFTMAXKIT_CPU names."""
-    triple, host = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    with system.no_fork:
+        triple, name, host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     cpu = os.environ.get("SOFTMAXKIT_CPU")
     if not cpu:
-        return describe(triple, llvm.get_host_cpu_name(), host.flatten(), {name for name in host if host[name]})
+        return describe(triple, name, host.flatten(), {feature for feature in host if host[feature]})
     present = set(json.loads(store.fetch(store.key("features", triple, cpu), lambda: _probe(cpu))))
     if missing := sorted(name for name in present if not host.get(name)):
         raise BackendError(f"SOFTMAXKIT_CPU={cpu} needs {', '.join(missing)}, which this CPU lacks")
@@ -77,7 +81,8 @@ def current() -> Target:
 
 def _probe(cpu: str) -> bytes:
     """LLVM doesn't list a CPU's features, and aborts on a name it doesn't know: compile in a child."""
-    import subprocess
+    with system.no_fork:
+        import subprocess
 
     child = subprocess.run([sys.executable, "-c", _PROBE_PROGRAM, cpu, _PROBE], capture_output=True, text=True)
     if child.returncode or "not a recognized processor" in child.stderr:

@@ -12,6 +12,7 @@ from softmaxkit.native.sweep_terms import Entries, Numbers, Term
 STEPS = 16.0  # eps of the compute type, for exp, the division and what lies between
 MASS_STEPS = 4.0  # those of them that a whole row can share
 LOG_STEPS = 48.0  # eps of the sum's type, for its logarithm: oneDNN's is off by up to 30
+CAP_STEPS = 2.5  # eps of a capped logit, for tanh and the products on either side of it
 HUGE = 1e300  # distances are held to this, so that a product with 0 is never NaN
 MOST_DRIFT = 1e3
 
@@ -26,6 +27,7 @@ class Case(NamedTuple):
     accumulates: bool
     rounds_logits: bool  # z is not exactly what is stored
     has_rtol: bool
+    equates_fills: bool  # a very low logarithm may stand for -inf
     unusual: bool = False  # some rows of the block are empty or hold NaN
     takes_uniform: bool = False  # an empty row may be uniform
     has_sinks: bool = False
@@ -102,7 +104,7 @@ def excused(at: At, expected: Numbers, observed: Numbers) -> Numbers:
     if at.case.backward or at.case.logarithm:
         overflows = at.equal(observed * expected, math.inf) & (abs(expected) > at.number("overflow"))
         agree = agree | (overflows & at.equal(abs(observed), math.inf))
-    if at.case.logarithm and not at.case.backward:
+    if at.case.logarithm and not at.case.backward and at.case.equates_fills:
         agree = agree | (at.equal(expected, -math.inf) & (observed <= HIGHEST_FILL))
     if at.case.unusual and at.case.drops:
         # Engines that mask with a fill spread a row's NaN to its dropped entries.
@@ -175,7 +177,7 @@ def _drift(at: At) -> Numbers:
     """The error in the logarithm of a probability, before the result is rounded."""
     steps = STEPS + 2.0 * _distance(at)
     if at.case.rounds_logits:
-        steps = steps + _logit_size(at) + at.row("weighted_size") / at.row("total")
+        steps = steps + (_logit_size(at) + at.row("weighted_size") / at.row("total")) * at.number("logit_steps")
     return steps * at.number("eps_compute") + at.number("eps_sum")
 
 

@@ -2,12 +2,11 @@
 
 from typing import Any, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from softmaxkit.api import Axes, ProblemKeywords
 from softmaxkit.calls import as_operand
-from softmaxkit.options import Layout, Op, Options, require_count
+from softmaxkit.options import LAST_AXIS, Layout, Op, Options, require_count
 from softmaxkit.sources import InMemory, Source
 from softmaxkit.streaming import DEFAULT_BUDGET, Limits
 from softmaxkit.verify.checking import Check
@@ -22,7 +21,7 @@ OPERANDS = ("mask", "lengths", "bias", "sinks")
 def check(
     x: ArrayLike,
     observed: ArrayLike,
-    axis: Axes = -1,
+    axis: Axes = LAST_AXIS,
     *,
     op: Op = "softmax",
     grad: ArrayLike | None = None,
@@ -45,21 +44,23 @@ def check(
         compute: what the other implementation computes in. Default: f32, or f64 for f64 data.
         rtol, atol: replace the part of the bound that grows with the value, and its floor.
         empty_rows: "zero", "nan", "uniform" or "ignore". Default: zero or uniform.
-        rows: a mask on the leading axes, true for the rows to compare.
+        rows: a mask with a value for each row, true for the rows to compare.
     """
     settings: dict[str, Any] = dict(keywords)
     limits = _limits(max_memory, settings.pop("threads", None))
     given = {"x": x, "dy": grad, "add_to": add_to} | {name: settings.pop(name, None) for name in OPERANDS}
     inputs = {name: InMemory(as_operand(name, value)) for name, value in given.items() if value is not None}
-    options = Options(op=op, axis=_axes(axis), from_logits=from_logits, **settings)
+    options = Options(op=op, axis=axis, from_logits=from_logits, **settings)
     tolerance = Tolerance(compute, rtol, atol, empty_rows)
-    return Check(options, inputs, InMemory(np.asarray(observed)), tolerance, _optional(rows)).verdict(limits)
+    return Check(options, inputs, InMemory(as_operand("observed", observed)), tolerance, _optional(rows)).verdict(
+        limits
+    )
 
 
 def diff(
     a: ArrayLike,
     b: ArrayLike,
-    axis: Axes = -1,
+    axis: Axes = LAST_AXIS,
     *,
     kind: Kind = "values",
     rtol: float | None = None,
@@ -81,23 +82,19 @@ def diff(
         rtol, atol: replace the terms of |b - a| <= rtol * |a| + atol.
         slack: multiplies both, for rounding that builds up over a model's layers.
         max_kl: replaces that rule by a limit on each row's KL divergence.
-        rows: a mask on the leading axes, true for the rows to compare.
+        rows: a mask with a value for each row, true for the rows to compare.
     """
     rule = Rule(kind, rtol, atol, max_kl, top_k, slack)
-    options = Options(axis=_axes(axis), layout=layout, channels=channels)
-    first, second = InMemory(np.asarray(a)), InMemory(np.asarray(b))
+    options = Options(axis=axis, layout=layout, channels=channels)
+    first, second = InMemory(as_operand("a", a)), InMemory(as_operand("b", b))
     return compare(first, second, rule, options, _limits(max_memory, threads), _optional(rows))
 
 
-def _axes(axis: Any) -> Any:
-    return tuple(axis) if isinstance(axis, list) else axis
-
-
 def _optional(values: ArrayLike | None) -> Source | None:
-    return None if values is None else InMemory(np.asarray(values))
+    return None if values is None else InMemory(as_operand("rows", values))
 
 
 def _limits(max_memory: int, threads: int | None) -> Limits:
     require_count("max_memory", max_memory)
     require_count("threads", threads)
-    return Limits(max_memory, threads)
+    return Limits(int(max_memory), threads and int(threads))

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from softmaxkit import dtypes, tiles
+from softmaxkit import dtypes, system, tiles
 from softmaxkit.dtypes import Array
 from softmaxkit.native.sweep_terms import PER_ENTRY, Formula
 from softmaxkit.sources import Region, Shape, Source, read_under, shape_of
 from softmaxkit.streaming import Progress
+from softmaxkit.system import cached_property
 from softmaxkit.verify import interpreter
 
 Outcome = TypeVar("Outcome")
@@ -85,7 +85,8 @@ class Tile:
     def _compact(self, values: Array) -> Array:
         if values.flags.c_contiguous or not self.grid.compiled:
             return np.ascontiguousarray(values, dtypes.in_native_order(values.dtype))
-        from softmaxkit.native import copying  # LLVM is slow to import, and small tensors need none
+        with system.no_fork:
+            from softmaxkit.native import copying  # LLVM is slow to import, and small tensors need none
 
         compact = np.empty(values.shape, dtypes.in_native_order(values.dtype))
         copying.copy(values, compact)
@@ -172,7 +173,8 @@ class Block:
         signature = interpreter.signature_of(formula, case)
         operands = {name: tile[name] for name in signature.entries}
         if self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN:
-            from softmaxkit.native import sweeps  # LLVM is slow to import, and small tensors need none
+            with system.no_fork:
+                from softmaxkit.native import sweeps  # LLVM is slow to import, and small tensors need none
 
             return sweeps.evaluate(formula, case, signature, tile.shape, operands, self.rows, self.numbers)
         return interpreter.evaluate(formula, case, tile.shape, operands, self.rows, self.numbers)

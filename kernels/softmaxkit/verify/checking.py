@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from softmaxkit import backends, dtypes
+from softmaxkit import backends, dtypes, system
 from softmaxkit.backends.protocol import Backend, Kernel, Stages
 from softmaxkit.binding import bind
 from softmaxkit.dtypes import Array
@@ -70,7 +70,7 @@ class Check:
         errors = tally.errors()
         causes = self._diagnose(errors, witnesses) if errors.failing_rows else []
         return Verdict(
-            passed=not errors.failing_rows,
+            passed=not errors.failing_rows and errors.finite_entries > 0,
             summary=_summary(errors, causes, tally.counts["empty"] + tally.counts["nan_rows"]),
             causes=causes,
             errors=errors,
@@ -98,6 +98,9 @@ class Check:
             case = judge.survey(block)
             counted = self._counted(block)
             ruling, _ = judge.rule(block, case, lambda tile, terms: tally.add_tile(block, counted, tile, terms))
+            block.rows["finite"][block.rows["both_nan"] > 0] = (
+                0  # the zeros of a NaN row's dropped entries prove nothing
+            )
             tally.add_rows(block, counted, ruling.share)
             _add_row_facts(tally, block, counted, ruling)
             if result.tile_count > 1 or tally.counts["failing_rows"]:
@@ -117,7 +120,8 @@ class Check:
         return filled if counted is None else filled & counted
 
     def _diagnose(self, errors: Errors, witnesses: Witnesses) -> list["Cause"]:
-        from softmaxkit.verify.diagnosis import diagnose  # a pass needs none of the causes
+        with system.no_fork:
+            from softmaxkit.verify.diagnosis import diagnose  # a pass needs none of the causes
 
         assert witnesses.first_failing is not None
         evidence = Evidence(
@@ -216,7 +220,9 @@ def _row_sums(tally: Tally) -> RowSums:
 
 
 def _summary(errors: Errors, causes: list["Cause"], idle_rows: int) -> str:
+    nans = wording.shared_nans(errors.both_nan)
     if not errors.failing_rows:
-        return wording.agreement(errors) + (", but every row is empty or NaN." if idle_rows >= errors.rows else ".")
+        idle = ", but every row is empty or NaN" * (idle_rows >= errors.rows and errors.finite_entries > 0)
+        return f"{wording.agreement(errors)}{idle}{nans}."
     cause = " or ".join(cause.id for cause in causes) or "no known cause"
-    return f"{wording.disagreement(errors, 'sum')}: {cause}."
+    return f"{wording.disagreement(errors, 'sum')}: {cause}{nans}."

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
@@ -14,6 +13,7 @@ from softmaxkit.dtypes import Array
 from softmaxkit.layouts import blocking_of
 from softmaxkit.options import Op, Options, require_choice
 from softmaxkit.sources import InMemory, everything
+from softmaxkit.system import cached_property
 from softmaxkit.verify.conformance_recipes import FEATURES, RECIPES, Recipe
 
 OPS: tuple[Op, ...] = get_args(Op)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.ma  # np.median and np.unique would import it later, where a fork could catch them
 
 from softmaxkit.verify.causes import KNOWN, Known
 from softmaxkit.verify.causes.replay import Match, Proof, Replay, match, mean_error

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from softmaxkit.errors import InputError
 from softmaxkit.layouts import blocking_of
 from softmaxkit.options import Options
 from softmaxkit.sources import Region, Shape, Source, memory_order, reshaped
-from softmaxkit.streaming import Limits, Progress, part_of
+from softmaxkit.streaming import Limits, Progress
 from softmaxkit.verify import diff_rules, operands, wording
 from softmaxkit.verify.blocks import MOST_INTERPRETED, Block, Grid, working_bytes
 from softmaxkit.verify.diff_rules import SIDES, Case, Rule
+from softmaxkit.verify.magnitude import Magnitude, magnitude_of
 from softmaxkit.verify.records import Difference, Distributions, Errors
 from softmaxkit.verify.tally import MOST_SAMPLED, Tally, percentiles, spread
 from softmaxkit.verify.tolerance import precision_of
 
+SLOPE_SUMS = ("lean", "lean_squared", "weight")
+STANDARD_ERRORS = 3.0
 MOST_PROBABILITY = 1.02  # a probability of 1 that was rounded up
 
 
@@ -55,17 +59,39 @@ def _logical(source: Source, options: Options, rank: int) -> Source:
     return blocking.logical(source) if blocking else source
 
 
+class _Slope(NamedTuple):
+    """b over a, across the whole tensor. Rounding errors cancel in it, so it shows a factor that no entry does."""
+
+    factor: float
+    share: float  # of its allowance
+
+    @classmethod
+    def of(cls, sums: Array, most: float) -> "_Slope | None":
+        lean, lean_squared, weight = sums.tolist()
+        if not (weight and most):
+            return None
+        # With few entries the errors don't cancel, and their own size widens the allowance.
+        return cls(1 + lean / weight, abs(lean) / (most * weight + STANDARD_ERRORS * math.sqrt(lean_squared)))
+
+
 class _Diff:
     def __init__(self, a: Source, b: Source, rule: Rule, options: Options, limits: Limits, rows: Source | None) -> None:
         if not math.prod(a.shape):
             raise InputError(f"shape {list(a.shape)} has no entries, so there is nothing to compare", operand="a")
         shape = a.shape or (1,)
         a, b, axes = reshaped(a, shape), reshaped(b, shape), reduced_axes(options, len(shape))
-        self.rule, self.grid = rule, _grid(a, b, axes, limits, whole_rows=rule.kind != "values")
+        self.rule, self.grid, self.a = rule, _grid(a, b, axes, limits), a
         self.rows = rows and operands.counted_rows(rows, shape, axes)
-        self.k = min(rule.top_k, math.prod(shape[axis] for axis in axes))
+        length = math.prod(shape[axis] for axis in axes)
+        if rule.kind == "logits" and length == 1:
+            reason = f"the rows of {list(shape)} have one entry, which a shift makes equal to any other"
+            raise InputError(reason, {"kind": "values"}, *[{"axis": "N"}] * (math.prod(shape) > 1), operand="a")
+        self.k = min(rule.top_k, length)
         self.integers = not (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype)) and rule.kind == "values"
-        self.case = Case(rule.kind, self.integers, rule.max_kl is not None)
+        by_kl = rule.max_kl is not None
+        self.needs_magnitude = not (self.integers or by_kl or rule.atol is not None or rule.kind == "probabilities")
+        by_rows = self.needs_magnitude and rule.kind == "values"
+        self.case = Case(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
         self.precision = precision_of(a.dtype).coarser(precision_of(b.dtype))
         a, b = operands.Remembering(a), operands.Remembering(b)
         self.readers: dict[str, Callable[[Region], Array]] = {"expected": a.read, "observed": b.read}
@@ -74,60 +100,47 @@ class _Diff:
 
     def difference(self, progress: Progress, with_maps: bool) -> Difference:
         rule = self.rule
-        needs_magnitude = not (
-            self.integers or self.case.by_kl or rule.atol is not None or rule.kind == "probabilities"
-        )
-        magnitude = self._magnitude(part_of(progress, 0, 2)) if needs_magnitude else None
-        numbers = self._numbers(magnitude or 0.0)
+        magnitude = magnitude_of(self.a, self.rows) if self.needs_magnitude else Magnitude(0.0, math.inf)
+        numbers = self._numbers(magnitude)
         tally = Tally(self.grid, numbers, with_maps)
-        rest = part_of(progress, 1, 2) if needs_magnitude else progress
-        for _ in self.grid.walk(self.readers, numbers, lambda block: self._examine(block, tally), rest):
-            pass
+        sums = sum(self.grid.walk(self.readers, numbers, lambda block: self._examine(block, tally), progress))
         errors = tally.errors()
         if rule.kind == "probabilities" and (tally.largest["negative"] > 0 or tally.largest["peak"] > MOST_PROBABILITY):
             raise InputError("values outside 0 to 1 are no probabilities; compare them as logits", operand="a")
-        by_entry = f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol']:.3g}"
+        slope = _Slope.of(np.asarray(sums), numbers["most_slope"])
+        if slope and slope.share > 1:
+            errors = errors._replace(worst_share=max(errors.worst_share, slope.share))
+        by_entry = (
+            f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol'] + numbers['by_magnitude'] * magnitude.median:.3g}"
+        )
         return Difference(
-            passed=not errors.failing_rows,
-            summary=_summary(errors, tally.counts["both_nan"]),
+            passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
+            summary=_summary(errors, slope),
             errors=errors,
             rule=f"KL <= {rule.max_kl:g} in each row" if self.case.by_kl else by_entry,
-            magnitude=magnitude,
+            magnitude=magnitude.median if self.needs_magnitude else None,
+            slope=slope.factor if slope else None,
             distributions=None if rule.kind == "values" else self._distributions(tally),
             maps=tally.canvas.maps if tally.canvas else None,
         )
 
-    def _counted(self, block: Block) -> Array | None:
-        return block.per_row(self.rows) if self.rows else None
-
-    def _magnitude(self, progress: Progress) -> float:
-        def work(block: Block) -> tuple[float, float, float]:
-            block.sweep(diff_rules.find_magnitude, None)
-            counted = self._counted(block)
-            rows = {name: values if counted is None else values[counted] for name, values in block.rows.items()}
-            with np.errstate(over="ignore"):
-                return float(rows["largest"].max(initial=0.0)), float(rows["total"].sum()), float(rows["sized"].sum())
-
-        largest, totals, counts = zip(*self.grid.walk(self.readers, {}, work, progress), strict=True)
-        mean = float(f"{sum(totals) / max(sum(counts), 1):.6g}")  # rounded, since its last bits depend on the tiles
-        return float(min(max(largest), diff_rules.MOST_MEANS * mean))
-
-    def _numbers(self, magnitude: float) -> dict[str, float]:
-        rule, precision = self.rule, self.precision
-        rtol = 0.0 if self.integers else rule.default_rtol(precision)
-        atol = 0.0 if self.integers else rule.default_atol(precision, magnitude)
-        return {
-            "rtol": rule.slack * (rtol if rule.rtol is None else rule.rtol),
-            "atol": rule.slack * (atol if rule.atol is None else rule.atol),
-            "max_kl": rule.max_kl or 0.0,
-            "eps": precision.eps,
+    def _numbers(self, magnitude: Magnitude) -> dict[str, float]:
+        precision = self.precision
+        return self.rule.numbers(precision, self.integers) | {
+            "magnitude": magnitude.median,
+            "fills_from": magnitude.fills_from,
+            "max_kl": self.rule.max_kl or 0.0,
             "inverse_eps": 1 / precision.eps,
             "floor": precision.floor,
             "smallest_normal": precision.smallest_normal,
+            "least_sloped": 2 * precision.smallest_normal,  # below, rounding and flushing are not relative
         }
 
-    def _examine(self, block: Block, tally: Tally) -> None:
-        counted, rows = self._counted(block), block.rows
+    def _examine(self, block: Block, tally: Tally) -> Array:
+        """Returns the block's part of the slope's sums."""
+        counted, rows = block.per_row(self.rows) if self.rows else None, block.rows
+        if self.case.by_rows:
+            self._find_row_magnitudes(block)
         if self.rule.kind != "values":
             self._survey(block)
         block.visit(diff_rules.measure, self.case, lambda tile, terms: tally.add_tile(block, counted, tile, terms))
@@ -135,9 +148,18 @@ class _Diff:
             share = np.fmax(rows["kl"] / self.rule.max_kl, 0.0) if self.rule.max_kl is not None else rows["worst"]
         tally.add_rows(block, counted, share)
         chosen = slice(None) if counted is None else counted
-        tally.count({"both_nan": rows["both_nan"][chosen].sum()})
         if self.rule.kind != "values":
             self._add_distributions(tally, {name: values[chosen] for name, values in rows.items()})
+        return np.array([rows[name][chosen].sum() if name in rows else 0.0 for name in SLOPE_SUMS])
+
+    def _find_row_magnitudes(self, block: Block) -> None:
+        """The tensor's magnitude, doubled as long as it stays below the row's median."""
+        rows = block.rows
+        block.sweep(diff_rules.find_sizes, self.case)
+        doublings = sum(2 * rows[f"reaching {level}"] > rows["sized"] for level in diff_rules.ROW_LEVELS)
+        with np.errstate(over="ignore"):
+            rows["magnitude"] = np.ldexp(block.numbers["magnitude"], doublings)
+        rows["is_distribution"] = (abs(rows["mass"] - 1) <= diff_rules.MASS_SLACK).astype(np.float64)
 
     def _survey(self, block: Block) -> None:
         """Each row's peak, its k-th largest value and, for logits, the shift between the two sides."""
@@ -151,9 +173,9 @@ class _Diff:
                 rows[f"{side}_level"] = np.where(short, rows[f"{side}_next"], rows[f"{side}_level"])
         if self.rule.kind == "logits":
             block.sweep(diff_rules.weigh, self.case)
+            rows |= {f"{side}_log_total": np.log(np.maximum(rows[f"{side}_total"], 1.0)) for side in SIDES}
             with np.errstate(all="ignore"):
-                rows |= {f"{side}_normaliser": rows[f"{side}_peak"] + np.log(rows[f"{side}_total"]) for side in SIDES}
-                shift = rows["observed_normaliser"] - rows["expected_normaliser"]
+                shift = sum(rows[f"observed_{name}"] - rows[f"expected_{name}"] for name in ("peak", "log_total"))
             rows["shift"] = np.where(np.isfinite(shift), shift, 0.0)
 
     def _add_distributions(self, tally: Tally, rows: dict[str, Array]) -> None:
@@ -178,14 +200,14 @@ class _Diff:
         )
 
 
-def _grid(a: Source, b: Source, axes: Shape, limits: Limits, whole_rows: bool) -> Grid:
-    """Tiles hold whole rows if that is wanted, and doesn't make for short reads."""
+def _grid(a: Source, b: Source, axes: Shape, limits: Limits) -> Grid:
+    """Tiles hold whole rows, unless that makes for short reads."""
     shape, threads = a.shape, limits.threads or system.usable_cores()
     row = tuple(length if axis in axes else 1 for axis, length in enumerate(shape))
     entry_bytes = a.dtype.itemsize + b.dtype.itemsize + working_bytes(math.prod(row))
     most = max(1, limits.budget // (threads * entry_bytes))
     tensors = [(memory_order(source), source.dtype.itemsize) for source in (a, b)]
-    fit = tiles.fit(row, shape, tensors, most) if whole_rows else None
+    fit = tiles.fit(row, shape, tensors, most)
     if fit is None or fit.run < tiles.GOOD_RUN_BYTES // 32:
         fit = tiles.fit((1,) * len(shape), shape, tensors, most)
     assert fit is not None
@@ -193,6 +215,11 @@ def _grid(a: Source, b: Source, axes: Shape, limits: Limits, whole_rows: bool) -
     return Grid(shape, axes, memory_order(a), fit.tile, threads, math.prod(shape) > MOST_INTERPRETED)
 
 
-def _summary(errors: Errors, both_nan: int) -> str:
-    sentence = wording.disagreement(errors, "distribution") if errors.failing_rows else wording.agreement(errors)
-    return sentence + (f"; both hold NaN in {wording.counted(both_nan, 'place')}." if both_nan else ".")
+def _summary(errors: Errors, slope: _Slope | None) -> str:
+    if errors.failing_rows:
+        sentence = wording.disagreement(errors, "distribution")
+    elif slope and slope.share > 1:
+        sentence = f"B is {slope.factor:.6g} times A throughout, which rounding doesn't explain"
+    else:
+        sentence = wording.agreement(errors)
+    return f"{sentence}{wording.shared_nans(errors.both_nan)}."

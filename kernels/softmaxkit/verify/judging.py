@@ -108,8 +108,15 @@ class Judge:
             accumulates="add_to" in self.sources,
             rounds_logits=narrows or biased or capped or options.scale != 1 or options.temperature != 1,
             has_sinks="sinks" in self.sources,
+            equates_fills=0 not in (self.tolerance.rtol, self.tolerance.atol),
             has_rtol=self.tolerance.rtol is not None,
         )
+
+    def _logit_steps(self) -> float:
+        """Half an eps for each rounding on the way to z. A rounded scale counts too, if a bias can cancel it."""
+        options, biased = self.problem.options, self.case.biased
+        roundings = (options.scale != 1) * (1 + biased) + biased + (options.temperature != 1)
+        return max(1.0, roundings / 2 + allowance.CAP_STEPS * self.case.capped)
 
     def _numbers(self, usual: DType) -> dict[str, float]:
         options, length, tolerance = self.problem.options, max(self.problem.row_length, 1), self.tolerance
@@ -121,6 +128,7 @@ class Judge:
         return {
             "eps_out": out.eps,
             "eps_compute": compute.eps,
+            "logit_steps": self._logit_steps(),
             "eps_sum": eps_sum,
             "eps_log": eps_log,
             "eps_mass": out.eps + allowance.MASS_STEPS * compute.eps + eps_sum + eps_log,
@@ -143,7 +151,7 @@ class Judge:
 def _pair(at: At) -> shares.Pair:
     expected, observed = allowance.expected_value(at), at.entry("observed")
     allowed = allowance.allowed_error(at, expected, observed)
-    return shares.Pair(expected, observed, allowed, allowance.excused(at, expected, observed))
+    return shares.Pair(expected, observed, abs(observed - expected), allowed, allowance.excused(at, expected, observed))
 
 
 def measure(at: At) -> dict[str, Term]:

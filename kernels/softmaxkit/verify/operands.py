@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from softmaxkit import masks
-from softmaxkit.binding import PER_ROW, broadcasts
+from softmaxkit import masks, placement
+from softmaxkit.binding import PER_ROW
 from softmaxkit.dtypes import Array
-from softmaxkit.errors import InputError
 from softmaxkit.layouts import Blocking
 from softmaxkit.sources import Region, Shape, Source, read_under, reshaped, shape_of
 
@@ -61,18 +60,8 @@ def unblocked(blocking: Blocking, inputs: Mapping[str, Source]) -> dict[str, Sou
 
 
 def counted_rows(rows: Source, shape: Shape, axes: Shape) -> Source:
-    """A mask of rows as booleans on the tensor's axes. It lies on the leading ones, or is [batch, queries]."""
-    across = tuple(length for axis, length in enumerate(shape) if axis not in axes)
-    given = rows.shape
-    if len(given) == len(shape) and all(given[axis] == 1 for axis in axes):
-        given = tuple(length for axis, length in enumerate(given) if axis not in axes)
-    ones = (1,) * (len(across) - len(given))
-    fitting = [laid for laid in ((*given, *ones), (*given[:1], *ones, *given[1:])) if broadcasts(laid, across)]
-    if not fitting:
-        reason = f"rows has shape {list(rows.shape)}, which does not fit the leading axes of {list(across)}"
-        raise InputError(reason, operand="rows")
-    lengths = iter(fitting[0])
-    laid = reshaped(rows, tuple(1 if axis in axes else next(lengths) for axis in range(len(shape))))
+    """A mask of rows as booleans on the tensor's axes."""
+    laid = reshaped(rows, placement.per_row("rows", rows.shape, shape, axes))
     return masks.as_keep(laid, masks.kind_of(rows), operand="rows")
 
 

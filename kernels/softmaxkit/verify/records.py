@@ -58,6 +58,8 @@ class Errors(NamedTuple):
     skipped_rows: int
     entries: int
     failing_entries: int
+    finite_entries: int  # without any, nothing was compared
+    both_nan: int  # entries that are NaN on both sides
     largest_error: float
     worst: tuple[Spot, ...]
     ulps: Percentiles
@@ -128,6 +130,7 @@ class Difference(Comparison):
     errors: Errors | None = None  # None if the shapes differ
     rule: str | None = None
     magnitude: float | None = None
+    slope: float | None = None  # of b on a, over the entries that pass
     distributions: Distributions | None = None
     transpose: Shape | None = None  # the order of b's axes that gives it a's shape
     maps: Maps | None = field(default=None, repr=False)

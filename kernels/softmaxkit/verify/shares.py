@@ -9,23 +9,26 @@ from softmaxkit.native.sweep_terms import Entries, Numbers, Term
 class Pair(NamedTuple):
     expected: Numbers
     observed: Numbers
+    error: Numbers  # not negative
     allowed: Numbers
     excused: Numbers  # they agree, whatever their difference is
 
 
 def share_of(at: Entries[Any], pair: Pair) -> Numbers:
     """Above 1 fails. Never NaN: an error or an allowance that is not a number makes it infinite."""
-    return at.where(pair.excused, 0.0, at.smaller(abs(pair.observed - pair.expected) / pair.allowed, math.inf))
+    return at.where(pair.excused, 0.0, at.smaller(pair.error / pair.allowed, math.inf))
 
 
 def measures(at: Entries[Any], pair: Pair) -> dict[str, Term]:
     """What every entry is put through."""
     share = share_of(at, pair)
-    error = at.where(pair.excused, 0.0, abs(pair.observed - pair.expected))
+    error = at.where(pair.excused, 0.0, pair.error)
     ulps, relative = in_units(at, error, pair.expected)
     return {
         "share": Term("each", share),
         "worst": Term("most", share),
+        "both_nan": at.count(at.is_nan(pair.expected) & at.is_nan(pair.observed)),
+        "finite": at.count(abs(pair.expected) < math.inf),
         "largest_error": Term("most", error),
         "largest_ulps": Term("most", ulps),
         "largest_relative": Term("most", relative),

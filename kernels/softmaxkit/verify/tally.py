@@ -58,6 +58,8 @@ class Tally:
         failing = share > 1 if counted is None else (share > 1) & counted
         rows = block.row_count if counted is None else np.count_nonzero(counted)
         self.count({"rows": rows, "failing_rows": np.count_nonzero(failing)})
+        chosen = slice(None) if counted is None else counted
+        self.count({name: block.rows[name][chosen].sum() for name in ("both_nan", "finite")})
         self.raise_to(counted, {"share": share} | {name: block.rows[name] for name in LARGEST})
         if failing.any():
             self.marks.add_rows(block, failing)
@@ -91,6 +93,8 @@ class Tally:
             skipped_rows=all_rows - counts["rows"],
             entries=counts["rows"] * (self.size // all_rows),
             failing_entries=counts["failing"],
+            finite_entries=counts["finite"],
+            both_nan=counts["both_nan"],
             largest_error=max(largest["largest_error"], 0.0),
             worst=tuple(self._spots),
             ulps=percentiles(ulps, largest["largest_ulps"]),

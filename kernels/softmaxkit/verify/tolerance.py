@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from softmaxkit import dtypes
 from softmaxkit.dtypes import F32, DType
 from softmaxkit.errors import InputError
-from softmaxkit.options import require_choice
+from softmaxkit.options import require_choice, use_python_values
 
 Compute = Literal["f16", "bf16", "f32", "f64"]
 EmptyPolicy = Literal["zero", "nan", "uniform", "ignore"]
@@ -23,6 +23,7 @@ class Tolerance:
     empty_rows: EmptyPolicy | None = None  # None accepts zero or uniform, and either gradient
 
     def __post_init__(self) -> None:
+        use_python_values(self)
         if self.compute is not None:
             require_choice("compute", self.compute, get_args(Compute))
         if self.empty_rows is not None:

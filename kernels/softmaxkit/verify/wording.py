@@ -13,10 +13,17 @@ def counted(count: int, noun: str) -> str:
 
 
 def agreement(errors: "Errors") -> str:
+    if not errors.finite_entries:
+        return "Nothing finite was compared"
     subject = "The 1 entry is" if errors.entries == 1 else f"All {errors.entries:,} entries are"
     if not errors.worst_share:
         return f"{subject} exact"
     return f"{subject} within the allowance; the worst uses {errors.worst_share:.1%} of it"
+
+
+def shared_nans(count: int) -> str:
+    """A clause to end a summary with, if there are any."""
+    return f"; both hold NaN in {counted(count, 'place')}" * bool(count)
 
 
 def disagreement(errors: "Errors", row_measure: str) -> str:

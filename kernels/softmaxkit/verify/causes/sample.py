@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from softmaxkit.dtypes import F32, F64, Array
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import InMemory, Source
+from softmaxkit.system import cached_property
 from softmaxkit.verify.causes.reading import Indices
 from softmaxkit.verify.evidence import Evidence
 from softmaxkit.verify.judging import Judge, judge
