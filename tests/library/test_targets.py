@@ -3,14 +3,17 @@
 import io
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
+import softmaxkit as sk
 from softmaxkit import calls
 from softmaxkit.native import compiler, copying, pool, target
 from support.cases import random_case
@@ -72,3 +75,17 @@ def test_the_environment_lowers_the_target(cpu, expected):
         [sys.executable, "-c", program], env=os.environ | {"SOFTMAXKIT_CPU": cpu}, capture_output=True
     )
     assert expected.encode() in child.stdout + child.stderr
+
+
+@pytest.mark.parametrize("changed", ["dtypes.py", "native/formulas.py", "verify/causes/sums.py"])
+def test_the_cache_key_follows_every_source_file(tmp_path, changed):
+    copy = shutil.copytree(Path(sk.__file__).parent, tmp_path / "softmaxkit", ignore=lambda *_: ["__pycache__"])
+    program = "from softmaxkit.native import store; print(store.key())"
+
+    def key():
+        return subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+
+    before = key()
+    assert key() == before
+    (copy / changed).write_text((copy / changed).read_text() + "#")
+    assert key() != before

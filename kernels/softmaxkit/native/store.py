@@ -17,14 +17,19 @@ def folder() -> Path:
 
 
 def key(*parts: object) -> str:
-    """A name that changes with `parts`, with LLVM and with the generator's source."""
-    return hashlib.sha256(_generator_digest() + repr(parts).encode()).hexdigest()[:32]
+    """A name that changes with `parts`, with LLVM and with the library's source."""
+    return hashlib.sha256(_own_digest() + repr(parts).encode()).hexdigest()[:32]
 
 
-@cache
-def _generator_digest() -> bytes:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).digest()
+def digest_of(package: Path) -> bytes:
+    """Of every source file, by name: tables and types far from a generator shape its code too."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for path in sorted(package.rglob("*.py")):
+        digest.update(b"\0".join([path.relative_to(package).as_posix().encode(), path.read_bytes(), b""]))
+    return digest.digest()
+
+
+_own_digest = cache(lambda: digest_of(Path(__file__).parents[1]))
 
 
 def fetch(name: str, make: Callable[[], bytes]) -> bytes:
