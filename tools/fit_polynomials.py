@@ -1,4 +1,4 @@
-"""Prints `EXP_POLYNOMIALS` of softmaxkit.native.elementary, with each one's relative error."""
+"""Prints `EXP_POLYNOMIALS` of softmaxkit.jit.elementary, with each one's relative error."""
 
 import mpmath
 import numpy as np

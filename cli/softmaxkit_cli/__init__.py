@@ -1,1 +1,3 @@
 """The softmaxkit command: flags, files and rendering. No mathematics."""
+
+PROGRAM = "softmaxkit"

@@ -17,6 +17,10 @@ class UnreadableError(CommandError):
     """One tensor can't be read, though the others in its file may be."""
 
 
+def flag_name(keyword: str) -> str:
+    return {"kind": "--as", "from_logits": "--from"}.get(keyword) or "--" + keyword.replace("_", "-")
+
+
 def flags_for(keywords: Mapping[str, object]) -> list[str]:
     """The library's keyword arguments as command-line words."""
     return [word for name, value in keywords.items() for word in _flag_for(name, value)]
@@ -29,7 +33,7 @@ def _flag_for(name: str, value: object) -> list[str]:
         return ["--causal", "--align", value]
     if name == "max_memory" and isinstance(value, int):
         return ["--max-memory", f"{-(-value >> 20)}M"]
-    flag = "--as" if name == "kind" else "--" + name.replace("_", "-")
+    flag = flag_name(name)
     if isinstance(value, bool):
         return [flag] if value else []
     if isinstance(value, tuple):

@@ -7,7 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 
-NOT_DONE, INTERRUPTED = 2, 130
+from softmaxkit_cli.records import EXIT_STATUS, INTERRUPTED
 
 
 def main() -> None:
@@ -31,17 +31,23 @@ def _prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def _retain_freed_memory() -> None:
+    """glibc keeps up to twice the largest block ever freed. With less, each tile's pages would be faulted in anew."""
+    bytes(31 << 20)
+
+
 def _outcome() -> int:
     """Python and Rich would both exit with 1, which here means a mismatch."""
     try:
         from softmaxkit_cli.session import respond
 
+        _retain_freed_memory()
         return respond(sys.argv[1:])
     except KeyboardInterrupt:
         return INTERRUPTED
     except SystemExit as leaving:
-        return NOT_DONE if leaving.code else 0
+        return EXIT_STATUS["error"] if leaving.code else 0
     except Exception:
         with suppress(Exception):
             sys.excepthook(*sys.exc_info())
-        return NOT_DONE
+        return EXIT_STATUS["error"]

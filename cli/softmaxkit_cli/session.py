@@ -10,10 +10,9 @@ from typing import IO
 
 import typer
 
-from softmaxkit_cli import commands
+from softmaxkit_cli import PROGRAM, commands
 from softmaxkit_cli.errors import describe
-from softmaxkit_cli.jobs.base import EXIT_STATUS, Record, new_record
-from softmaxkit_cli.main import INTERRUPTED
+from softmaxkit_cli.records import EXIT_STATUS, INTERRUPTED, Record, new_record
 from softmaxkit_cli.reports.plain import printable, to_json
 from softmaxkit_cli.reports.progress import progress_bar
 
@@ -22,7 +21,7 @@ COMPLETION = "_SOFTMAXKIT_COMPLETE"
 
 def respond(words: Sequence[str]) -> int:
     if COMPLETION in os.environ:
-        commands.build().main(list(words), commands.PROGRAM, COMPLETION)
+        commands.build().main(list(words), PROGRAM, COMPLETION)
     name = words[0] if words and words[0] in commands.NAMES else None
     as_json, stream, status = "--json" in words, sys.stdout, None
     try:
@@ -39,7 +38,7 @@ def respond(words: Sequence[str]) -> int:
     except Exception as error:
         if os.environ.get("SOFTMAXKIT_DEBUG"):
             raise
-        record = new_record(name, status="error", error=commands.explain(error, name))
+        record = new_record(name, status="error", error=describe(error))
     try:
         _present(record, as_json, stream)
     except Exception as error:

@@ -1,91 +1,75 @@
-"""The four kernel functions."""
+"""The kernel functions: a forward and a backward one for each row of the table of operations."""
 
-from typing import Any, TypedDict, Unpack
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
 
-from softmaxkit.calls import call
-from softmaxkit.dtypes import Array
+from softmaxkit import arrays, calls, signatures
 from softmaxkit.errors import InputError
-from softmaxkit.options import LAST_AXIS, Alignment, EmptyRows, Layout
+from softmaxkit.operations import OPERATIONS, Op, Operation
+from softmaxkit.options import LAST_AXIS, Axes
 
-Axes = int | tuple[int, ...]
-
-
-class ProblemKeywords(TypedDict, total=False):
-    mask: ArrayLike | None
-    lengths: ArrayLike | None
-    causal: bool | Alignment
-    window: int | None
-    bias: ArrayLike | None
-    scale: float
-    softcap: float | None
-    temperature: float
-    sinks: ArrayLike | None
-    flatten: bool
-    layout: Layout | None
-    channels: int | None
-    out_dtype: Any
-    threads: int | None
+LOGITS = "z = (softcap * tanh(scale * x / softcap) + bias) / temperature"
+KINDS = "A NumPy array, PyTorch tensor or JAX array gives one of its kind."
 
 
-class Keywords(ProblemKeywords, total=False):
-    empty_rows: EmptyRows
-    out: Array | None
-    backend: str
+def _forward(operation: Operation) -> Callable[..., Any]:
+    op = operation.name
+
+    def function(x: Any, axis: Axes = LAST_AXIS, **keywords: Any) -> Any:
+        return (calls.call if type(x) is np.ndarray else _call_on_any)(op, x, None, axis, keywords)
+
+    function.__doc__ = f"{operation.meaning}.\n\n{LOGITS}.\n{KINDS}\nPyTorch's autograd flows to x, bias and sinks."
+    return _published(function, operation.function, signatures.problem_keywords(*["per row"] * operation.per_row))
 
 
-class BackwardKeywords(Keywords, total=False):
-    from_logits: bool
-    accumulate: bool
+def _backward(operation: Operation) -> Callable[..., Any]:
+    op = operation.name
+
+    def from_logits(x: Any, dy: Any, axis: Axes = LAST_AXIS, **keywords: Any) -> Any:
+        return (calls.call if type(x) is np.ndarray else _call_on_any)(op, x, _required(dy), axis, keywords)
+
+    def from_output(y: Any, dy: Any, axis: Axes = LAST_AXIS, **keywords: Any) -> Any:
+        return (calls.call if type(y) is np.ndarray else _call_on_any)(op, y, _required(dy), axis, keywords)
+
+    function: Callable[..., Any] = from_output if operation.from_output else from_logits
+    start = "saved output `y`" if operation.from_output else "input `x`"
+    function.__doc__ = f"The gradient at x, from `{operation.function}`'s {start} and the gradient `dy` at its output."
+    keywords = signatures.problem_keywords(*["backward"] * operation.from_output, *["per row"] * operation.per_row)
+    return _published(function, f"{operation.function}_backward", [*keywords, signatures.ACCUMULATE])
 
 
-def softmax(x: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[Keywords]) -> Array:
-    """exp(z) over its sum along `axis`, where z = (softcap * tanh(scale * x / softcap) + bias) / temperature.
-
-    Keywords, all optional:
-        mask: true keeps an entry. Broadcasts to x. 0/1 and additive masks are recognised.
-        lengths: entries kept at the start of each row. Broadcasts to x's shape without the axis.
-        causal: True, "top-left" or "bottom-right", on the last two axes.
-        window: keep only this many of the last causal keys.
-        bias, scale=1.0, softcap, temperature=1.0: as in z above.
-        sinks: one extra logit in each row's sum. A 1-d one on [B,H,Q,K] is per head.
-        empty_rows: "zero" (the default), "nan" or "uniform", where nothing is kept.
-        flatten: normalise all axes from `axis` on together. `axis` may also be a tuple.
-        layout, channels: a channel-blocked layout, and the true channel count.
-        out, out_dtype: where the result goes, which may be an input, and its type.
-        backend="native", threads: the engine, and how many threads it uses (default: one per core).
-
-    A PyTorch tensor on a GPU goes to backend="cuda" and gives a tensor on that GPU, with no copy to the host.
-    """
-    return call("softmax", x, None, axis, keywords)
+def _published(function: Callable[..., Any], name: str, keywords: list[signatures.Keyword]) -> Callable[..., Any]:
+    function.__module__, function.__name__, function.__qualname__ = "softmaxkit", name, name
+    return signatures.taking([*keywords, *signatures.RUNNING])(function)
 
 
-def log_softmax(x: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[Keywords]) -> Array:
-    """The logarithm of `softmax`, never taken of a rounded value. Takes the same keywords."""
-    return call("log-softmax", x, None, axis, keywords)
-
-
-def softmax_backward(
-    y: ArrayLike, dy: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[BackwardKeywords]
-) -> Array:
-    """The gradient at x, from `softmax`'s saved output `y` and the gradient `dy` at that output.
-
-    Takes `softmax`'s keywords, and:
-        from_logits: `y` is x itself. `softcap` needs this.
-        accumulate: add the gradient to what `out` holds.
-    """
-    return call("softmax", y, _required(dy), axis, keywords)
-
-
-def log_softmax_backward(
-    y: ArrayLike, dy: ArrayLike, axis: Axes = LAST_AXIS, **keywords: Unpack[BackwardKeywords]
-) -> Array:
-    """Like `softmax_backward`, for `log_softmax`."""
-    return call("log-softmax", y, _required(dy), axis, keywords)
-
-
-def _required(dy: ArrayLike | None) -> ArrayLike:
+def _required(dy: Any) -> Any:
     if dy is None:
         raise InputError("dy is None, but the backward pass needs the gradient at the output", operand="dy")
     return dy
+
+
+def _call_on_any(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Any:
+    if arrays.is_torch(x) and _joins_a_graph(x, dy, *keywords.values()):
+        from softmaxkit import autograd  # it imports PyTorch
+
+        return autograd.call(op, x, dy, axis, keywords)
+    return calls.call(op, x, dy, axis, keywords)
+
+
+def _joins_a_graph(*values: Any) -> bool:
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling():
+        return True
+    return any(getattr(value, "requires_grad", False) for value in values) and torch.is_grad_enabled()
+
+
+# By the operation, and whether it is the backward pass.
+FUNCTIONS = {
+    (op, backward): (_backward if backward else _forward)(operation)
+    for op, operation in OPERATIONS.items()
+    for backward in (False, True)
+}

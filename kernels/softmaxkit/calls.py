@@ -1,144 +1,129 @@
-"""Takes a Python call to a kernel. A call like an earlier one skips validation and planning."""
+"""The one path from a Python call to a kernel. A call like an earlier one skips validation and planning."""
 
-import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from softmaxkit import backends, masks
+from softmaxkit import arrays, backends
+from softmaxkit.arrays.memory import HOST, Memory
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.binding import bind
-from softmaxkit.dtypes import BOOL, Array
-from softmaxkit.errors import InputError
-from softmaxkit.options import Op, Options, python_value, require_count
-from softmaxkit.problem import Operand, Problem
-from softmaxkit.sources import InMemory, Source, Tensor, everything
+from softmaxkit.dtypes import DType
+from softmaxkit.errors import BackendError, InputError
+from softmaxkit.layouts import Blocked, Blocking
+from softmaxkit.operands import BROADCASTING
+from softmaxkit.operations import Op
+from softmaxkit.options import OPTIONS, Options
+from softmaxkit.problem import Problem
+from softmaxkit.sources import Shape, Source, Tensor, reshaped
+from softmaxkit.values import python_value, require_count
 
-Held = TypeVar("Held")
-
-TENSORS = frozenset(("mask", "lengths", "bias", "sinks", "out"))
+TENSORS = frozenset((*BROADCASTING, "out"))
+RUNNING = frozenset(("accumulate", "backend", "threads"))  # keywords that say how to run, not what to compute
 MOST_REMEMBERED = 1024
 
-_prepared: dict[object, tuple[Problem, Kernel]] = {}
+
+class Prepared(NamedTuple):
+    kernel: Kernel
+    result: tuple[Shape, DType, Shape]  # its shape, dtype and strides, if the call must allocate it
+    blocked: dict[str, tuple[Shape, Blocking]]  # operands that come on the logical axes of a blocked layout
 
 
-def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Array:
-    if type(x) is not np.ndarray:
-        if _is_on_device(x, keywords):
-            from softmaxkit.cuda import tensors
+_prepared: dict[object, Prepared] = {}
 
-            return cast(Array, tensors.call(op, x, dy, axis, keywords))
-        x = as_operand("x", x)
-    arrays = {"x": x}
-    key: list[object] = [op, *key_of(axis), x.shape, x.strides, x.dtype]
+
+def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Any:
+    """The result is `out`, or else of x's kind."""
+    framework = None if type(x) is np.ndarray else arrays.framework_of(x)
+    memory = _memory_of(x, keywords) if framework else HOST
+    tensors = {"x": memory.accept("x", x)}
     if dy is not None:
-        arrays["dy"] = dy = as_operand("dy", dy)
-        key += dy.shape, dy.strides, dy.dtype
+        tensors["dy"] = memory.accept("dy", dy)
+    key: list[object] = [op, memory, *_key_of(axis)]
     for name, value in keywords.items():
         if name in TENSORS and value is not None:
-            arrays[name] = value = as_operand(name, value)
-            key += name, value.shape, value.strides, value.dtype
+            tensors[name] = memory.accept(name, value)
         else:
-            key += name, *key_of(value)
-    out = take_out(arrays, keywords)
-    try:
-        problem, kernel = _prepared[tuple(key)]
-    except (KeyError, TypeError):
-        problem, kernel = _prepare(op, axis, arrays, keywords)
-        remember(_prepared, tuple(key), (problem, kernel))
-    if out is None:
-        arrays["out"] = out = problem.allocate().reshape(x.shape)
+            key += name, *_key_of(value)
+    if keywords.get("accumulate"):
+        if "out" not in tensors:
+            raise InputError("accumulate adds to what out holds", {"out": ...})
+        tensors["add_to"] = tensors["out"]
+    for name, tensor in tensors.items():
+        described = memory.describe(tensor)
+        key += name, described.shape, described.strides, described.dtype
+    prepared = _remembered(tuple(key)) or _prepare(tuple(key), memory, op, axis, tensors, keywords)
+    if "out" in tensors:
+        tensors |= memory.apart_from(tensors["out"], tensors)
     else:
-        _detach_from(out, arrays)
-    kernel(arrays)
-    return out
+        tensors["out"] = memory.allocate(*prepared.result)
+    for name, (shape, blocking) in prepared.blocked.items():
+        tensors[name] = memory.blocked(tensors[name].reshape(shape), blocking)
+    prepared.kernel(tensors)
+    if (out := keywords.get("out")) is not None:
+        return out
+    return framework.from_numpy(tensors["out"], x) if framework and memory is HOST else tensors["out"]
 
 
-def key_of(value: Any) -> tuple[object, ...]:
+def _memory_of(x: Any, keywords: Mapping[str, Any]) -> Memory:
+    """A tensor's own device, if the cuda backend can use it there."""
+    wanted = getattr(x, "is_cuda", False) or keywords.get("backend") == "cuda"
+    return arrays.part("device").Device(x.device) if wanted and _cuda().holds(x) else HOST
+
+
+def _cuda() -> Any:
+    return backends.load("cuda")
+
+
+def _key_of(value: Any) -> tuple[object, ...]:
     """With its type, since 1, 1.0 and True are equal but not equally valid."""
     if isinstance(value, tuple | list):
-        return (tuple(map(key_of, value)),)
+        return (tuple(map(_key_of, value)),)
     return type(value), value if isinstance(value, str | int | float | type) else python_value(value)
 
 
-def _is_on_device(x: object, keywords: Mapping[str, Any]) -> bool:
-    """Whether `x` is a PyTorch tensor for the cuda backend to use in place. Never imports PyTorch to find out."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor) or not (x.is_cuda or keywords.get("backend") == "cuda"):
-        return False
-    backends.load("cuda")
-    from softmaxkit.cuda import device
-
-    return device.holds(x)
-
-
-def take_out(operands: dict[str, Held], keywords: Mapping[str, Any]) -> Held | None:
-    """`out`, which also becomes the operand `add_to` if the call accumulates."""
-    out = operands.get("out")
-    if keywords.get("accumulate"):
-        if out is None:
-            raise InputError("accumulate adds to what out holds", {"out": ...})
-        operands["add_to"] = out
-    return out
-
-
-def remember(memory: dict[object, Held], key: object, prepared: Held) -> None:
-    if len(memory) >= MOST_REMEMBERED:
-        memory.clear()
-    memory[key] = prepared
-
-
-def as_operand(name: str, value: Any) -> Array:
-    if name == "out":
-        if not (isinstance(value, np.ndarray) and value.flags.writeable):
-            raise InputError("out must be a writable NumPy array")
-        return value if type(value) is np.ndarray else _without_mask(name, value)
+def _remembered(key: object) -> Prepared | None:
     try:
-        array = np.asarray(value if type(value) is np.ndarray else _without_mask(name, value))
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{name} is no array: {error}", operand=name) from error
-    return masks.kept_array(array) if name == "mask" and array.dtype != BOOL else array
+        return _prepared.get(key)
+    except TypeError:  # validation will refuse a value that can't be hashed
+        return None
 
 
-def _without_mask(name: str, value: Held) -> Held:
-    """NumPy would drop a masked array's mask, and compute with the values under it."""
-    masked = sys.modules.get("numpy.ma")
-    parts = value if isinstance(value, list | tuple) else (value,)
-    if masked and any(isinstance(part, masked.MaskedArray) and masked.is_masked(part) for part in parts):
-        advice = "pass its .data, and mask=~its .mask" if name == "x" else "fill its masked entries with .filled(value)"
-        raise InputError(f"{name} is a masked array, whose mask would be ignored; {advice}", operand=name)
-    return value
+def _prepare(
+    key: object, memory: Memory, op: Op, axis: Any, tensors: Mapping[str, Any], keywords: Mapping[str, Any]
+) -> Prepared:
+    problem, sources = validate(op, axis, {name: memory.describe(tensor) for name, tensor in tensors.items()}, keywords)
+    result = reshaped(cast(Source, problem.operands["out"]), problem.result_shape)
+    blocked = {name: (one.source.shape, one.blocking) for name, one in sources.items() if isinstance(one, Blocked)}
+    prepared = Prepared(_kernel(memory, problem, keywords), (result.shape, result.dtype, result.strides), blocked)
+    if len(_prepared) >= MOST_REMEMBERED:
+        _prepared.clear()
+    _prepared[key] = prepared
+    return prepared
 
 
-def _detach_from(out: Array, arrays: dict[str, Array]) -> None:
-    """Replace each input that `out` overlaps, other than entry for entry, by a copy with the same strides."""
-    for name, array in arrays.items():
-        if array is not out and np.may_share_memory(array, out) and not _coincide(array, out):
-            low, high = np.lib.array_utils.byte_bounds(array)
-            memory = np.empty(high - low, np.uint8)
-            arrays[name] = np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - low, array.strides)
-            arrays[name][...] = array
-
-
-def _coincide(first: Array, second: Array) -> bool:
-    layouts = [(array.ctypes.data, array.shape, array.strides, array.itemsize) for array in (first, second)]
-    return layouts[0] == layouts[1]
+def _kernel(memory: Memory, problem: Problem, keywords: Mapping[str, Any]) -> Kernel:
+    if memory is HOST:
+        backend = backends.load(keywords.get("backend", "native"))
+        return backends.for_size(backend, problem).prepare(problem, keywords.get("threads"))
+    if keywords.get("backend", "cuda") != "cuda":
+        raise BackendError(f"backend {keywords['backend']} can't read a tensor on a GPU: pass backend='cuda'")
+    return cast(Kernel, _cuda().prepare_on_device(problem))
 
 
 def validate(
-    op: Op, axis: Any, inputs: Mapping[str, Source], out: Tensor | None, keywords: Mapping[str, Any]
+    op: Op, axis: Any, tensors: Mapping[str, Tensor], keywords: Mapping[str, Any]
 ) -> tuple[Problem, dict[str, Source]]:
-    """`bind`, from a call's arguments."""
+    """`bind`, from a call's arguments. It reads no values, so descriptions serve as its sources."""
     require_count("threads", keywords.get("threads"))
-    others = TENSORS | {"accumulate", "backend", "threads"}
-    settings = {name: value for name, value in keywords.items() if name not in others}
-    options = Options(op=op, axis=axis, **settings)
+    settings = {name: value for name, value in keywords.items() if name not in TENSORS and name not in RUNNING}
+    if unknown := [name for name in settings if name not in OPTIONS or name == "op"]:
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    inputs, out = {name: tensor for name, tensor in tensors.items() if name != "out"}, tensors.get("out")
     if out is not None and all(out.shape) and _may_overlap_itself(out):
-        raise InputError("out is broadcast or overlaps itself: several of its entries share one place in memory")
-    return bind(options, inputs, out)
+        raise InputError("out is broadcast or overlaps itself: several of its entries lie in one place in memory")
+    return bind(Options(op=op, axis=axis, **settings), cast(dict[str, Source], inputs), out)
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
@@ -149,34 +134,3 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
             return True
         covered += stride * (length - 1)
     return False
-
-
-def _prepare(op: Op, axis: Any, arrays: Mapping[str, Array], keywords: Mapping[str, Any]) -> tuple[Problem, Kernel]:
-    backend = backends.load(keywords.get("backend", "native"))
-    problem, _ = validate(op, axis, _as_sources(arrays), arrays.get("out"), keywords)
-    if not problem.size:
-        return problem, _do_nothing
-    kernel = backend.prepare(problem, keywords.get("threads"))
-    return problem, _reblocking(problem, kernel) if problem.options.layout else kernel
-
-
-def _as_sources(arrays: Mapping[str, Array]) -> dict[str, Source]:
-    return {name: InMemory(array) for name, array in arrays.items() if name != "out"}
-
-
-def _do_nothing(arrays: Mapping[str, Array], origin: object = None) -> None:
-    """A zero-size result is already whole."""
-
-
-def _reblocking(problem: Problem, kernel: Kernel) -> Kernel:
-    """Operands that come on the logical axes must be rearranged for each call."""
-    if not TENSORS & problem.operands.keys() - {"out"}:
-        return kernel
-
-    def run(arrays: Mapping[str, Array], origin: object = None) -> None:
-        _, sources = bind(problem.options, _as_sources(arrays), arrays["out"])
-        placed = {name: source.read(everything(source.shape)) for name, source in sources.items()}
-        assert all(Operand.of(array) == problem.operands[name] for name, array in placed.items())
-        kernel({**placed, "out": arrays["out"]})
-
-    return run

@@ -40,14 +40,20 @@ def is_float(dtype: DType) -> bool:
     return name_of(dtype) in FLOATS
 
 
+def holds_numbers(dtype: DType) -> bool:
+    """Narrower integers are more likely bits, or quantised values."""
+    return is_float(dtype) or (dtype.kind in "iu" and dtype.itemsize >= 4)
+
+
 def limits(dtype: DType) -> Any:
     """`finfo`, also for the types that NumPy's own doesn't know."""
     return ml_dtypes.finfo(in_native_order(dtype))
 
 
 def output_dtype(wanted: Any) -> DType:
-    """The result type that `wanted`, a short name or anything NumPy takes as a dtype, stands for."""
+    """The result type that `wanted`, a short name or a dtype of NumPy, PyTorch or JAX, stands for."""
     try:
+        wanted = str(wanted).removeprefix("torch.") if type(wanted).__module__ == "torch" else wanted
         dtype: DType = BY_NAME[wanted] if wanted in BY_NAME else np.dtype(wanted)
     except TypeError:
         raise InputError(f"{wanted!r} is not a dtype: results are {', '.join(OUTPUTS)}") from None

@@ -25,5 +25,9 @@ class InputError(SoftmaxkitError, ValueError):
         self.operand = operand
 
 
+class EmptyError(InputError):
+    """There are no entries to compare."""
+
+
 class BackendError(SoftmaxkitError):
     """The chosen backend is missing, or can't do this work."""

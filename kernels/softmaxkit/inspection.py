@@ -115,7 +115,7 @@ def objection_to_saved_output(problem: Problem, sources: dict[str, Source]) -> s
     kept = reference.kept_entries(problem.tile(arrays), arrays, (0,) * len(region))
     x = arrays["x"].astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
-        y = np.where(kept & ~np.isnan(x), np.exp(x) if problem.options.logarithm else x, 0.0)
+        y = np.where(kept & ~np.isnan(x), np.exp(x) if problem.operation.logarithmic else x, 0.0)
         largest = float(y.sum(problem.axes).max())
     if (outside := (y < 0) | (y > 1 + SUM_SLACK)).any():
         return f"it holds {float(x[outside][0]):.4g}"

@@ -37,7 +37,7 @@ class Blocking:
         batch, channels, *spatial = source.shape
         if channels == 1:
             return reshaped(source, self.arrange(batch, 1, tuple(spatial), 1))
-        return _Blocked(source, self)
+        return Blocked(source, self)
 
     def logical(self, source: Source) -> Source:
         """A stored tensor on the logical axes, without its padding."""
@@ -59,7 +59,7 @@ def blocking_of(options: Options, stored: Shape) -> Blocking | None:
     return Blocking(lanes, block_axis, int(options.channels))
 
 
-class _Blocked:
+class Blocked:
     def __init__(self, source: Source, blocking: Blocking) -> None:
         self.source, self.blocking, self.dtype = source, blocking, source.dtype
         self.shape = blocking.stored_shape(source.shape)

@@ -1,96 +1,85 @@
-"""The options of a computation, as the user states them."""
+"""The table of options. Keywords, flags, help, the manual's tables and records are all made from it."""
 
-import math
-from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, get_args
 
+from softmaxkit import values
 from softmaxkit.errors import InputError
+from softmaxkit.operations import OPERATIONS, Op, Operation
 
-Op = Literal["softmax", "log-softmax"]
 Alignment = Literal["top-left", "bottom-right"]
 EmptyRows = Literal["zero", "nan", "uniform"]
 Layout = Literal["nchw8c", "nchw16c", "nc4hw4", "c4nhw4"]
+Axes = int | tuple[int, ...]
+SWITCH = (False, True)
 
 
-class _Unstated(int):
+class Unstated(int):
     """An axis that the user didn't name."""
 
 
-LAST_AXIS: int = _Unstated(-1)
+LAST_AXIS: int = Unstated(-1)
 
 
+class Option(NamedTuple):
+    meaning: str
+    allowed: tuple[object, ...] | Callable[[str, Any], None] | None  # its values, or the check of one
+    symbol: str | None = None  # for its value, in the help
+    group: str = "Problem"  # of flags
+    only: Literal["backward", "per row"] | None = None  # the functions that take it
+
+
+def _option(default: Any, *row: Any, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(*row, **more)})
+
+
+# fmt: off
 @dataclass(frozen=True)
 class Options:
     """Everything about a computation that isn't a tensor. Checks what it can without seeing shapes."""
 
-    op: Op = "softmax"
-    axis: int | tuple[int, ...] = -1
-    flatten: bool = False
-    causal: bool | Alignment = False
-    window: int | None = None
-    scale: float = 1.0
-    softcap: float | None = None
-    temperature: float = 1.0
-    empty_rows: EmptyRows = "zero"
-    from_logits: bool = False
-    layout: Layout | None = None
-    channels: int | None = None
-    out_dtype: Any = None
+    op: Op = _option("softmax", "The operation.", tuple(OPERATIONS))
+    axis: Axes = _option(-1, "The axis along a row, or several to reduce together.", values.require_axes, "N[,N]")
+    flatten: bool = _option(False, "Reduce all axes from the given one on, as ONNX before opset 13.", SWITCH)
+    keepdims: bool = _option(False, "Keep the reduced axes in a logsumexp, with length 1.", SWITCH, only="per row")
+    scale: float = _option(1.0, "Multiply the input by this first.", values.require_finite, "S")
+    softcap: float | None = _option(None, "Then cap it: C * tanh(s / C).", values.require_positive, "C")
+    temperature: float = _option(1.0, "Divide by this last, after any bias.", values.require_positive, "T")
+    causal: bool | Alignment = _option(
+        False, "Keep keys up to each query, on the last two axes.", (*SWITCH, *get_args(Alignment)), None, "Masking")
+    window: int | None = _option(None, "Keep only the last W causal keys.", values.require_count, "W", "Masking")
+    empty_rows: EmptyRows = _option("zero", "What a row with nothing kept gives.", get_args(EmptyRows), None, "Masking")
+    from_logits: bool = _option(
+        False, "The input holds logits, not the saved output.", SWITCH, None, "Backward pass", only="backward")
+    layout: Layout | None = _option(None, "Tensors are channel-blocked; axes count as N,C,H,W.", get_args(Layout))
+    channels: int | None = _option(None, "The true channel count of a blocked layout.", values.require_count, "C")
+    out_dtype: Any = _option(None, "The result's type, if not the input's.", None)
+    # fmt: on
 
     def __post_init__(self) -> None:
-        if self.flatten and self.axis is LAST_AXIS:
+        values.use_python_values(self)
+        for name, value in vars(self).items():
+            allowed = OPTIONS[name].allowed
+            if allowed and value is not DEFAULTS[name]:
+                allowed(name, value) if callable(allowed) else values.require_choice(name, value, allowed)
+        if self.flatten and isinstance(self.axis, Unstated):
             raise InputError("flatten needs the axis to start from, which ONNX takes to be 1", {"axis": 1})
-        use_python_values(self)
-        axes = self.axis if isinstance(self.axis, tuple) else (self.axis,)
-        if not axes or not all(type(axis) is int for axis in axes):
-            raise InputError(f"axis must be one or more whole numbers, not {self.axis!r}")
-        require_choice("op", self.op, get_args(Op))
-        require_choice("causal", self.causal, (False, True, *get_args(Alignment)))
-        require_choice("flatten", self.flatten, (False, True))
-        require_choice("from_logits", self.from_logits, (False, True))
-        require_choice("empty_rows", self.empty_rows, get_args(EmptyRows))
-        require_choice("layout", self.layout, (None, *get_args(Layout)))
-        require_count("window", self.window)
-        require_count("channels", self.channels)
-        _require_finite("scale", self.scale, positive=False)
-        _require_finite("temperature", self.temperature, positive=True)
-        if self.softcap is not None:
-            _require_finite("softcap", self.softcap, positive=True)
+        if self.keepdims and not self.operation.per_row:
+            raise InputError(f"{self.op} keeps its axes anyway; keepdims is for an operation that reduces them")
         if self.window is not None and not self.causal:
             raise InputError("a window keeps the last keys of a causal mask", {"causal": True})
         if self.channels is not None and self.layout is None:
             raise InputError("channels describes a blocked layout", {"layout": "nchw8c"})
 
     @property
-    def logarithm(self) -> bool:
-        return self.op == "log-softmax"
+    def operation(self) -> Operation:
+        return OPERATIONS[self.op]
+
+    def stated(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != DEFAULTS[name]}
 
 
-def python_value(value: Any) -> Any:
-    """NumPy's scalars, and tensors of no axes, as Python's numbers: arithmetic would round to their type."""
-    if isinstance(value, tuple | list):
-        return tuple(map(python_value, value))
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        return value.item()
-    return int(value) if value is LAST_AXIS else value
-
-
-def use_python_values(settings: object) -> None:
-    """Put every field of a frozen dataclass through `python_value`."""
-    vars(settings).update({name: python_value(value) for name, value in vars(settings).items()})
-
-
-def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if not isinstance(value, str | int | None) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def require_count(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
-
-
-def _require_finite(name: str, value: Any, *, positive: bool) -> None:
-    if not (isinstance(value, Real) and math.isfinite(value) and (float(value) > 0 or not positive)):
-        raise InputError(f"{name} must be a finite number{' above 0' if positive else ''}, not {value!r}")
+OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Options)}
+DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Options)}

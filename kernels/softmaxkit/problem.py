@@ -6,27 +6,28 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from softmaxkit.dtypes import Array, DType
+from softmaxkit.operations import Operation
 from softmaxkit.options import Options
 from softmaxkit.sources import Shape, Tensor, allocate, compact_strides, memory_order
 from softmaxkit.system import cached_property
 
-Arrays = Mapping[str, Array]  # by operand: x, dy, mask, bias, lengths, sinks, add_to, out
+Arrays = Mapping[str, Array]  # by the names of operands, and "out"
 
 
-class Operand(NamedTuple):
-    """A tensor laid on x's axes. Where it is broadcast, its length is 1 and its stride 0."""
+class Strided(NamedTuple):
+    """A tensor's description, laid on x's axes. Where it is broadcast, its length is 1 and its stride 0."""
 
     shape: Shape
     dtype: DType
     strides: Shape
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Operand":
+    def of(cls, tensor: Tensor) -> "Strided":
         pairs = zip(tensor.strides, tensor.shape, strict=True)
         return cls(tensor.shape, tensor.dtype, tuple(stride * (length > 1) for stride, length in pairs))
 
     @classmethod
-    def compact(cls, shape: Shape, dtype: DType, order: Shape) -> "Operand":
+    def compact(cls, shape: Shape, dtype: DType, order: Shape) -> "Strided":
         return cls.of(cls(shape, dtype, compact_strides(shape, dtype.itemsize, order)))
 
 
@@ -49,10 +50,11 @@ class Problem:
 
     options: Options
     axes: Shape  # reduced together, ascending, not always adjacent
-    operands: Mapping[str, Operand]
+    operands: Mapping[str, Strided]
     ramps: Mapping[str, Ramp]
     row_length: int  # of a whole row, without padding lanes
     compute_dtype: DType
+    result_shape: Shape  # as the user sees it, which may lack axes of length 1
     parent: "Problem | None" = None  # of a tile: the problem that fixes its order of summation
 
     @property
@@ -77,9 +79,18 @@ class Problem:
         return "dy" in self.operands
 
     @property
+    def operation(self) -> Operation:
+        return self.options.operation
+
+    @property
+    def per_row(self) -> bool:
+        """Whether `out` has one value for each row."""
+        return self.operation.per_row and not self.backward
+
+    @property
     def takes_logits(self) -> bool:
         """Whether x holds logits, rather than a saved output."""
-        return self.options.from_logits or not self.backward
+        return self.options.from_logits or not (self.backward and self.operation.from_output)
 
     @property
     def drops(self) -> bool:
@@ -88,8 +99,9 @@ class Problem:
     @property
     def empty_fill(self) -> float:
         """The forward result in an empty row."""
-        fill = {"zero": 0.0, "nan": math.nan, "uniform": 1 / self.row_length}[self.options.empty_rows]
-        return (math.log(fill) if fill else -math.inf) if self.options.logarithm else fill
+        if self.options.empty_rows == "uniform" and self.row_length and not self.operation.per_row:
+            return -math.log(self.row_length) if self.operation.logarithmic else 1 / self.row_length
+        return math.nan if self.options.empty_rows == "nan" else self.operation.nothing
 
     @cached_property
     def order(self) -> Shape:
@@ -98,12 +110,12 @@ class Problem:
 
     def allocate(self) -> Array:
         """An array for the result, laid out as x is."""
-        return allocate(self.shape, self.out_dtype, self.order)
+        return allocate(self.operands["out"].shape, self.out_dtype, self.order)
 
     def tile(self, tensors: Mapping[str, Tensor]) -> "Problem":
         """The same computation on a region. Ramps stay as they are: kernels are told the region's origin."""
-        operands = {name: Operand.of(tensor) for name, tensor in tensors.items()}
+        operands = {name: Strided.of(tensor) for name, tensor in tensors.items()}
         return replace(self, operands=operands, parent=self.parent or self)
 
-    def with_operands(self, **operands: Operand) -> "Problem":
+    def with_operands(self, **operands: Strided) -> "Problem":
         return replace(self, operands={**self.operands, **operands})

@@ -1,6 +1,7 @@
 """The definition of every operation, in plain float64 NumPy."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,26 @@ from softmaxkit.sources import Shape
 OverRows = Callable[[np.ufunc, Array], Array]
 
 
+class Normalised(NamedTuple):
+    y: Array
+    log_y: Array
+    log_total: Array  # for each row
+    empty: Array  # for each row
+
+
+class Definition(NamedTuple):
+    forward: Callable[[Normalised], Array]
+    # dz, from y, dy, the sum over a row's kept entries, and the subtraction (`gradient_size` adds instead).
+    backward: Callable[[Array, Array, Callable[[Array], Array], np.ufunc], Array]
+
+
+DEFINITIONS = {
+    "softmax": Definition(lambda row: row.y, lambda y, dy, total, less: y * less(dy, total(y * dy))),
+    "log-softmax": Definition(lambda row: row.log_y, lambda y, dy, total, less: less(dy, y * total(dy))),
+    "logsumexp": Definition(lambda row: row.log_total, lambda y, dy, total, less: y * dy),
+}
+
+
 def evaluate(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRows) -> Array:
     """The float64 result for the region that starts at `origin`."""
     values, kept = _as_float64(arrays), kept_entries(problem, arrays, origin)
@@ -20,8 +41,13 @@ def evaluate(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRow
         result = (_backward if problem.backward else _forward)(problem, values, kept, over_rows)
         result = result + values.get("add_to", 0.0)
     if "padding" in problem.ramps:
-        return np.where(ramp_values(problem, "padding", origin) < 0, result, 0.0)
+        return without_padding(problem, result, origin)
     return result
+
+
+def without_padding(problem: Problem, result: Array, origin: Shape) -> Array:
+    inside = ramp_values(problem, "padding", origin) < 0
+    return np.where(inside.any(problem.axes, keepdims=True) if problem.per_row else inside, result, 0.0)
 
 
 def gradient_size(problem: Problem, arrays: Arrays, origin: Shape, over_rows: OverRows) -> Array:
@@ -38,9 +64,13 @@ def over_whole_rows(problem: Problem) -> OverRows:
         # NumPy sums pairwise only along contiguous memory; a serial sum of a long column loses digits.
         last = tuple(range(-len(problem.axes), 0))
         rows = np.ascontiguousarray(np.moveaxis(np.broadcast_to(values, problem.shape), problem.axes, last))
-        return np.asarray(combine.reduce(rows, axis=last)).reshape(problem.row_shape)
+        return np.asarray(combine.reduce(rows, axis=last, initial=identity_of(combine))).reshape(problem.row_shape)
 
     return over_rows
+
+
+def identity_of(combine: np.ufunc) -> float:
+    return -np.inf if combine is np.maximum else 0.0
 
 
 def _as_float64(arrays: Arrays) -> dict[str, Array]:
@@ -80,39 +110,40 @@ def slope(problem: Problem, x: Array) -> Array | float:
     return linear
 
 
-def _normalise(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> tuple[Array, ...]:
-    """Probabilities, their logarithms, and which rows are empty."""
+def _normalise(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Normalised:
     z = np.where(kept, logits(problem, values["x"], values.get("bias", 0.0)), -np.inf)
     sink = values.get("sinks", -np.inf)
-    peak = np.maximum(over_rows(np.maximum, z), sink)
-    empty = peak == -np.inf
-    peak = np.where(empty, 0.0, np.where(peak == np.inf, np.nan, peak))
+    largest = np.maximum(over_rows(np.maximum, z), sink)
+    empty = largest == -np.inf
+    peak = np.where(empty, 0.0, np.where(largest == np.inf, np.nan, largest))
     terms = np.exp(z - peak)
     # The total is 1 + rest. Summing the winners apart keeps a tiny rest exact, for log1p.
     winners = over_rows(np.add, (z == peak).astype(np.float64)) + (sink == peak) + empty
     others = over_rows(np.add, np.where(z == peak, 0.0, terms))
     rest = others + np.where(sink == peak, 0.0, np.exp(sink - peak)) + (winners - 1)
-    return terms / (1 + rest), z - peak - np.log1p(rest), empty
+    log_total = np.where(largest == np.inf, np.inf, peak + np.log1p(rest))
+    return Normalised(terms / (1 + rest), z - peak - np.log1p(rest), log_total, empty)
 
 
 def _forward(problem: Problem, values: Arrays, kept: Array, over_rows: OverRows) -> Array:
-    y, log_y, empty = _normalise(problem, values, kept, over_rows)
-    result = np.where(kept, log_y, -np.inf) if problem.options.logarithm else np.where(kept, y, 0.0)
-    return np.where(empty, problem.empty_fill, result)
+    normalised = _normalise(problem, values, kept, over_rows)
+    result = DEFINITIONS[problem.options.op].forward(normalised)
+    result = result if problem.per_row else np.where(kept, result, problem.operation.nothing)
+    return np.where(normalised.empty, problem.empty_fill, result)
 
 
 def _backward(
     problem: Problem, values: Arrays, kept: Array, over_rows: OverRows, less: np.ufunc = np.subtract
 ) -> Array:
-    options, x, dy = problem.options, values["x"], values["dy"]
-    if options.from_logits:
-        y, _, empty = _normalise(problem, values, kept, over_rows)
+    operation, x = problem.operation, values["x"]
+    if problem.takes_logits:
+        y, _, _, empty = _normalise(problem, values, kept, over_rows)
     else:
-        y = np.exp(x) if options.logarithm else x
-        live = kept & (x != (-np.inf if options.logarithm else 0.0))
-        empty = over_rows(np.add, live.astype(np.float64)) == 0
-    if options.logarithm:
-        dz = less(dy, y * over_rows(np.add, np.where(kept, dy, 0.0)))
-    else:
-        dz = y * less(dy, over_rows(np.add, np.where(kept, y * dy, 0.0)))
+        y = np.exp(x) if operation.logarithmic else x
+        empty = over_rows(np.add, (kept & (x != operation.nothing)).astype(np.float64)) == 0
+
+    def total(terms: Array) -> Array:
+        return over_rows(np.add, np.where(kept, terms, 0.0))
+
+    dz = DEFINITIONS[operation.name].backward(y, values["dy"], total, less)
     return np.where(kept & ~empty, dz * slope(problem, x), 0.0)

@@ -121,3 +121,12 @@ def compact_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = N
 def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
     """An uninitialised array with its axes in `order` in memory."""
     return np.ndarray(shape, dtype, strides=compact_strides(shape, dtype.itemsize, order))
+
+
+def aligned(shape: Shape, dtype: DType, values: Array | float = 0) -> Array:
+    """A C-ordered array that starts on a cache line, as engines' own allocators place them."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    array = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    array[...] = values
+    return array

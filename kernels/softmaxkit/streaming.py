@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
-from softmaxkit import system, tiles
+from softmaxkit import backends, system, tiles
 from softmaxkit.backends.protocol import Backend, Kernel, Stages
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import BackendError, InputError
@@ -28,7 +28,7 @@ from softmaxkit.sources import (
 )
 
 Outcome = TypeVar("Outcome")
-Progress = Callable[[float], None]  # told the share of the work that is done
+Progress = Callable[[float], None]  # told the fraction of the work that is done
 
 DEFAULT_BUDGET = 128 << 20
 TOTALS_BYTES = 64  # per row, at most
@@ -36,9 +36,13 @@ WRITE_COST = 4  # a write must be this many times as long as a read to be as che
 STAGING_GAIN = 4  # reading everything again pays if it makes each read this many times longer
 
 
+def unwatched(fraction: float) -> None:
+    """The progress of work that no one is watching."""
+
+
 def part_of(progress: Progress, done: int, count: int) -> Progress:
     """The progress of one of `count` equal parts, after `done` others."""
-    return lambda share: progress((done + share) / count)
+    return lambda fraction: progress((done + fraction) / count)
 
 
 class Limits(NamedTuple):
@@ -55,7 +59,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str, threads: int = 1) -> Iterator[None]:
-        """With `threads` at work side by side, each counts for its share of the elapsed time."""
+        """With `threads` at work side by side, each counts for its part of the elapsed time."""
         start = time.perf_counter()
         yield
         with self._lock:
@@ -79,20 +83,24 @@ class Result:
         extra_bytes: int = 0,
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        self.problem, self.sources, self.backend, self.limits = problem, sources, backend, limits
+        self.problem, self.sources, self.limits = problem, sources, limits
+        self.backend = backends.for_size(backend, problem)
         self.shape, self.dtype, self.strides = problem.operands["out"]
         self.stopwatch = stopwatch or Stopwatch()
         self.threads = limits.threads or system.usable_cores()
-        inputs = [source for source in sources.values() if source.shape == self.shape]
+        inputs = [source for source in sources.values() if source.shape == problem.shape]
         self._layouts = [(memory_order(source), float(source.dtype.itemsize)) for source in inputs]
-        self._layouts += [(memory_order(tensor), tensor.dtype.itemsize / WRITE_COST) for tensor in beside]
+        self._layouts += [
+            (memory_order(tensor), tensor.dtype.itemsize / WRITE_COST) for tensor in beside if not problem.per_row
+        ]
         self._entry_bytes = sum(tensor.dtype.itemsize for tensor in (*inputs, *beside, self))
         self._entry_bytes += backend.WORKING_BYTES + extra_bytes
         self._kernels: dict[object, Kernel] = {}
         self._stages: Stages | None = None
         self._totals: Array | None = None
-        self.tile = self._choose_tile_and_threads() if problem.size else (1,) * len(self.shape)
-        self.tile_count = tiles.count(self.shape, self.tile)
+        self._least_tile = problem.shape
+        self.tile = self._choose_tile_and_threads() if problem.size else tuple(length or 1 for length in self.shape)
+        self.tile_count = tiles.count(problem.shape, self.tile)
         self.threads = max(1, min(self.threads, self.tile_count))
 
     @property
@@ -100,16 +108,16 @@ class Result:
         """How many times the inputs are read."""
         return 1 + (self._stages.count if self._stages else 0)
 
-    def walk(self, work: Callable[[Region], Outcome], progress: Progress | None = None) -> Iterator[Outcome]:
+    def walk(self, work: Callable[[Region], Outcome], progress: Progress = unwatched) -> Iterator[Outcome]:
         """`work` on each tile, in threads. It gets the tile's result from `read`."""
-        report = progress or (lambda share: None)
-        self.reduce(report)
+        self.reduce(progress)
         regions = tiles.regions(self.shape, self.tile, self.problem.order)
+        count = tiles.count(self.shape, self.tile)
         for done, outcome in enumerate(tiles.walk(regions, work, self.threads), 1):
-            report((self.passes - 1 + done / self.tile_count) / self.passes)
+            progress((self.passes - 1 + done / count) / self.passes)
             yield outcome
 
-    def write_to(self, sink: Sink, progress: Progress | None = None) -> None:
+    def write_to(self, sink: Sink, progress: Progress = unwatched) -> None:
         def work(region: Region) -> None:
             values = self.read(region)
             with self.stopwatch.timing("save", self.threads):
@@ -118,16 +126,16 @@ class Result:
         for _ in self.walk(work, progress):
             pass
 
-    def reduce(self, progress: Progress = lambda share: None) -> None:
+    def reduce(self, progress: Progress = unwatched) -> None:
         """Find every row's totals, if tiles don't hold whole rows and that isn't done yet."""
         if self._stages is None or self._totals is not None:
             return
         stages, totals, order = self._stages, self._stages.start(), self.problem.order
-        grain = self.backend.grain(self.problem)
+        grain, shape = self.backend.grain(self.problem), self.problem.shape
         # Grown in x's order alone, so that blocks merge in the order of the whole problem.
-        fitted = tiles.fit(grain, self.shape, [(order, self.sources["x"].dtype.itemsize)], self._most_entries())
+        fitted = tiles.fit(grain, shape, [(order, self.sources["x"].dtype.itemsize)], self._most_entries())
         tile = fitted.tile if fitted else grain
-        count = tiles.count(self.shape, tile)
+        count = tiles.count(shape, tile)
         for stage in range(stages.count):
 
             def work(region: Region, stage: int = stage) -> Callable[[], None]:
@@ -135,7 +143,7 @@ class Result:
                 with self.stopwatch.timing("kernel", self.threads):
                     return stages.reduce(stage, problem, arrays, origin_of(region), _under(totals, region))
 
-            for done, merge in enumerate(tiles.walk(tiles.regions(self.shape, tile, order), work, self.threads), 1):
+            for done, merge in enumerate(tiles.walk(tiles.regions(shape, tile, order), work, self.threads), 1):
                 merge()
                 progress((stage + done / count) / self.passes)
         self._totals = totals
@@ -155,13 +163,13 @@ class Result:
         return arrays["out"][*(slice(part.start - held.start, part.stop - held.start) for part, held in pairs)]
 
     def _whole_rows(self, region: Region) -> Region:
-        pairs = zip(region, self._least_tile, self.shape, strict=True)
+        pairs = zip(region, self._least_tile, self.problem.shape, strict=True)
         return tuple(slice(0, length) if least == length else part for part, least, length in pairs)
 
     def _load(self, region: Region) -> tuple[Problem, dict[str, Array]]:
         with self.stopwatch.timing("load", self.threads):
             arrays = {name: _read_as_declared(source, region) for name, source in self.sources.items()}
-        arrays["out"] = allocate(shape_of(region), self.dtype, self.problem.order)
+        arrays["out"] = allocate(shape_of(broadcast_region(region, self.shape)), self.dtype, self.problem.order)
         return self.problem.tile(arrays), arrays
 
     def _kernel(self, tile: Problem) -> Kernel:
@@ -185,7 +193,7 @@ class Result:
     def _choose_tile(self) -> Shape:
         problem, grain = self.problem, self.backend.grain(self.problem)
         self._least_tile = tuple(
-            length if axis in problem.axes else grain[axis] for axis, length in enumerate(self.shape)
+            length if axis in problem.axes else grain[axis] for axis, length in enumerate(problem.shape)
         )
         whole = self._fit(self._least_tile)
         if whole and whole.run >= tiles.GOOD_RUN_BYTES // STAGING_GAIN:
@@ -206,7 +214,7 @@ class Result:
         return whole.tile
 
     def _fit(self, least: Shape) -> tiles.Fit | None:
-        return tiles.fit(least, self.shape, self._layouts, self._most_entries())
+        return tiles.fit(least, self.problem.shape, self._layouts, self._most_entries())
 
 
 def _read_as_declared(source: Source, region: Region) -> Array:

@@ -123,49 +123,6 @@ def library_name(stem: str, major: int) -> str:
     return {"win32": f"{stem}.dll", "darwin": f"lib{stem}.{major}.dylib"}.get(sys.platform, f"lib{stem}.so.{major}")
 
 
-def load_library(path: str) -> ctypes.CDLL:
-    """A C++ library that needs a newer libstdc++ than NumPy has loaded gets a link namespace of its own."""
-    try:
-        return ctypes.CDLL(path)
-    except OSError as error:
-        if sys.platform != "linux" or not any(version in str(error) for version in ("CXXABI_", "GLIBCXX_")):
-            raise
-    host, namespace = ctypes.CDLL(None), ctypes.c_long(-1)
-    host.dlmopen.restype, host.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
-
-    def open_apart(name: str) -> ctypes.CDLL:
-        handle = host.dlmopen(namespace, os.fsencode(name), os.RTLD_NOW)
-        if not handle:
-            raise OSError(os.fsdecode(host.dlerror()))
-        host.dlinfo(ctypes.c_void_p(handle), 1, ctypes.byref(namespace))  # RTLD_DI_LMID
-        return ctypes.CDLL(name, handle=handle)
-
-    guest = open_apart("libc.so.6")
-    guest.setenv(b"SOFTMAXKIT_APART", b"1", 1)  # makes it copy the environment's table, which ours may free
-    _share_thread_keys(host, guest)
-    return open_apart(path)
-
-
-def _share_thread_keys(host: ctypes.CDLL, guest: ctypes.CDLL) -> None:
-    """Two C libraries number their thread keys apart, yet store them in one table. Leave the guest only ours."""
-
-    def create(library: ctypes.CDLL) -> int:
-        key = ctypes.c_uint()
-        library.pthread_key_create(ctypes.byref(key), None)
-        return key.value
-
-    reserved = [create(host) for _ in range(2)]
-    for key in [create(guest) for _ in range(max(reserved) + 1)]:
-        if key in reserved:
-            guest.pthread_key_delete(key)
-
-
-def adopt_thread(library: ctypes.CDLL) -> None:
-    """A C library in another namespace has set up its character tables only for the thread that loaded it."""
-    if sys.platform == "linux":
-        library.uselocale(ctypes.c_void_p(-1))  # LC_GLOBAL_LOCALE
-
-
 def keep_to_cores(count: int) -> None:
     """Hold this process to its first `count` cores, where the system can."""
     if sys.platform == "linux":

@@ -5,10 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
 from typing import NamedTuple, TypeVar
-
-import numpy as np
 
 from softmaxkit.sources import Region, Shape, Tensor, memory_order
 
@@ -84,15 +81,8 @@ def scan(tensor: Tensor, entries: int = CACHED_ENTRIES) -> Iterator[Region]:
     return regions(tensor.shape, grow((1,) * len(order), tensor.shape, order, entries), order)
 
 
-@cache
-def _retain_freed_memory() -> None:
-    """glibc keeps up to twice the largest block ever freed. With less, each tile's pages would be faulted in anew."""
-    np.empty(31 << 20, np.uint8)
-
-
 def walk(parts: Iterable[Region], work: Callable[[Region], Outcome], threads: int) -> Iterator[Outcome]:
     """`work` on each region, `threads` at a time. Outcomes come in order, and none runs on after an error."""
-    _retain_freed_memory()
     if threads == 1:
         yield from map(work, parts)
         return

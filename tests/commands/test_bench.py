@@ -5,12 +5,14 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from softmaxkit import reference
+from softmaxkit import api, reference
+from softmaxkit import backends as registry
+from softmaxkit.options import Options
 from softmaxkit.sources import everything
-from softmaxkit.timing import forms
-from softmaxkit.timing.accuracy import Sample
+from softmaxkit.timing import worker
+from softmaxkit.timing.accuracy import Yardstick
 from softmaxkit.timing.worker import Worker
-from softmaxkit.timing.workloads import GRID, Case, random_cases
+from softmaxkit.timing.workloads import GRID, Benchmark, random_cases
 from softmaxkit_cli.reports import bench
 from softmaxkit_cli.reports.terminal import console_for
 from support import backends
@@ -79,24 +81,24 @@ def small(case):
 
 
 @pytest.mark.parametrize("engine", PEERS)
-def test_each_direct_form_computes_the_same_thing(engine):
+def test_bench_times_what_the_backend_runs(engine):
     backends.require(engine)
-    direct = 0
-    with closing(Worker(engine, 1)) as worker:
-        for case in [*GRID[9:], *random_cases(32, 0)[3::4], *random_cases(32, 1)[3::4]]:
+    cases = [*GRID[9:], *random_cases(32, 0)[3::4], *random_cases(32, 1)[3::4]]
+    with closing((one := Worker(engine, 1)).child):
+        for case in [*cases, GRID[0]._replace(options=Options(op="logsumexp"))]:
             workload = small(case)._replace(dtype="f32").workload()
             problem, arrays = workload.bound()
-            worker.ask("take", workload)
-            form, _, (result,) = worker.ask("next_form", [everything(problem.shape)])
+            form, _, (result,) = one.ask(worker.take, workload, [everything(problem.operands["out"].shape)])
             exact = reference.evaluate(problem, arrays, (0,) * len(problem.shape), reference.over_whole_rows(problem))
             # With an absolute part, since peers round away the logarithm of a row's winner.
             np.testing.assert_allclose(result, exact, rtol=1e-4, atol=5e-5, err_msg=case.name)
-            direct += form == "direct"
-    assert direct >= 29
+            backend = registry.load(engine).prepare(problem, 1)
+            backend(arrays | {"out": (out := problem.allocate())})
+            assert form == "direct" and result.tobytes() == out.tobytes()
 
 
 def test_the_error_shows_a_wrong_result():
-    problem, arrays = Case("tiny", (3, 50)).workload().bound()
-    sample, y = Sample(problem, arrays), forms.FUNCTIONS["softmax", False](arrays["x"])
+    problem, arrays = Benchmark("tiny", (3, 50)).workload().bound()
+    sample, y = Yardstick(problem, arrays), api.FUNCTIONS["softmax", False](arrays["x"])
     assert sample.error([y]) < 8 < 80 < sample.error([y * np.float32(1 + 1e-5)]) < 95
     assert sample.error([np.where(y > 0.1, np.float32("nan"), y)]) == np.inf

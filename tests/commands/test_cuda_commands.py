@@ -153,7 +153,7 @@ def test_a_peer_that_fails_is_named_and_the_rest_are_timed(command, pretend_gpu,
     (case,) = command(*BENCH, "--backend", "cuda", "--json").record["cases"]
     assert case["refusals"] == {"torch-compile": "failed: no compiler"} and len(case["results"]) == 2
     (case,) = command(*BENCH, "--out-dtype", "f16", "--backend", "cuda", "--json").record["cases"]
-    assert case["refusals"].keys() == {"torch-compile", "torch-eager"} and case["speedup"] is None
+    assert case["refusals"].keys() == {"torch-compile"} and case["speedup"]
 
 
 @pytest.mark.parametrize("suite", GPU_SUITES)
@@ -166,17 +166,19 @@ def test_gpu_suites(command, pretend_gpu, monkeypatch, suite):
 
 
 def test_the_peers_recipe_traces_as_one_graph(monkeypatch):
+    from softmaxkit.backends.adapter import Laid
     from softmaxkit.options import Options
     from softmaxkit.timing import gpu_peers, workloads
-    from softmaxkit.timing.accuracy import Sample
+    from softmaxkit.timing.accuracy import Yardstick
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     for op in ("softmax", "log-softmax"):
         options = Options(op=op, causal=True, softcap=5.0, from_logits=True)
-        workload = workloads.Case(op, (2, 3, 9, 9), options, backward=True, extras=("sinks", "bias")).workload()
-        function, tensors = gpu_peers.eager(workload, gpu.device.current())
-        result = gpu.transfer.to_host(gpu_peers.compiled(function)(tensors))
-        assert Sample(*workload.bound()).error([result]) < 100
+        workload = workloads.Benchmark(op, (2, 3, 9, 9), options, backward=True, extras=("sinks", "bias")).workload()
+        laid = Laid(*workload.bound(), None, np.dtype("f4"))
+        function, tensors = gpu_peers.eager(laid, gpu.device.current())
+        result = laid.mended(gpu.pytorch.to_numpy("out", gpu_peers.compiled(function)(tensors)))
+        assert Yardstick(*workload.bound()).error([result]) < 100
 
 
 @gpu.needs_gpu

@@ -19,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 import softmaxkit as sk
 from softmaxkit import system
+from softmaxkit_cli import commands
 from softmaxkit_cli.batches import lines
 from support.tensors import assert_is_softmax, assert_refused, logits
 
@@ -42,10 +43,11 @@ def test_linked_folders_are_compared_and_loops_end(command):
     assert [(one["name"], one["status"]) for one in record["tensors"]] == [("layers/l", "fail"), ("x", "pass")]
 
 
-def test_a_tensor_link_that_leads_nowhere_is_no_pass(command):
+@pytest.mark.parametrize("link", ["y.npy", "layers"])
+def test_a_link_that_leads_nowhere_is_no_pass(command, link):
     folders()
     for name in "AB":
-        Path(name, "y.npy").symlink_to("gone.npy")
+        Path(name, link).symlink_to("gone")
     assert command("diff", "A", "B").status == 2
 
 
@@ -186,7 +188,7 @@ def test_many_cores_are_no_reason_to_refuse_a_long_row(command, backend):
 
 @pytest.mark.parametrize(("flags", "threads"), [("", 4), ("--threads 7", 7)])
 def test_jobs_share_the_cores(monkeypatch, flags, threads):
-    task = lines.task_for(1, f"run x.npy {flags}", Path())
+    task = lines.task_for(1, f"run x.npy {flags}", Path(), commands.parse)
     monkeypatch.setattr(system, "usable_cores", lambda: 32)
     monkeypatch.setattr(type(task.job), "execute", lambda job: {"threads": job.limits.threads})
     assert task.execute(8)["threads"] == threads

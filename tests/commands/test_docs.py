@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from softmaxkit.verify.causes import IDS
+from softmaxkit.verify.diagnosis.causes import IDS
 from softmaxkit_cli import commands
 
 ROOT = Path(__file__).parents[2]
@@ -71,7 +71,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("ch", "check"), ("run --soft", "--softcap"), ("check --op l", "log-softmax")]
+    ("typed", "offered"), [("ch", "check"), ("run --soft", "--softcap"), ("check --op log-", "log-softmax")]
 )
 def test_completion_in_bash(typed, offered):
     script = f"""

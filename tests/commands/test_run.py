@@ -106,7 +106,7 @@ def test_a_mask_that_fits_two_ways_needs_its_axes(command):
         ("--mask sinks.npy", "does not broadcast"),
         ("--bias keep.npy", "keep.npy: bias holds bool"),
         ("--lengths bias.npy", "must hold integers"),
-        ("--grad bias.npy", "must have the input's"),
+        ("--grad bias.npy", "must have the shape"),
         ("--grad dy.npy", "--from logits"),
         ("--from logits", "--grad"),
         ("--empty-rows ignore", "must be one of"),

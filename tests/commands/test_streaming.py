@@ -8,6 +8,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.special
 
 import softmaxkit as sk
 from softmaxkit_cli.errors import flags_for
@@ -78,3 +79,18 @@ def test_the_progress_bar_shows_on_a_terminal_only(tmp_path):
     subprocess.run(words, stdout=subprocess.DEVNULL, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True)
     assert b"%" in os.read(screen, 1 << 16)
     assert subprocess.run(words, capture_output=True, check=True).stderr == b""
+
+
+@pytest.mark.parametrize("backend", ["native", "reference", "cuda"])
+@pytest.mark.parametrize(("shape", "axis"), [((700, 600), 1), ((2, 200_001), 1), ((9001, 40), 0), ((300_000,), 0)])
+def test_logsumexp_is_streamed_checked_and_differentiated(command, backend, shape, axis):
+    np.save("x.npy", x := np.random.default_rng(0).normal(0, 3, shape).astype("f4"))
+    words = ("--op", "logsumexp", "--axis", axis, "--max-memory", "1M", "--json")
+    record = command("run", "x.npy", *words, "--backend", backend, "-o", "y.npy", "--check").record
+    assert record["status"] == "pass" and record["tensors"][0]["tiles"] > 1
+    np.testing.assert_allclose(y := np.load("y.npy"), scipy.special.logsumexp(x.astype("f8"), axis), 2e-7)
+    assert backend != "native" or y.tobytes() == sk.logsumexp(x, axis).tobytes()
+    assert command("run", "x.npy", *words, "--grad", "y.npy", "--check").record["status"] == "pass"
+    np.save("y.npy", y / np.float32(np.log(2)))
+    record = command("check", "x.npy", "y.npy", *words, "--save-repro", "repro", "--report", "page.html").record
+    assert record["causes"][0]["id"] == "lse-base" and command(*record["repro"]["command"].split()[1:]).status == 1

@@ -84,3 +84,9 @@ def test_save_repro_replaces_only_its_own(command, name, written_before):
     repro = command(*words).record["repro"]
     assert repro["script"] == "out/repro.1.sh" and Path("out", name).read_text() == "mine"
     assert command(*repro["command"].split()[1:]).status == 1
+
+
+def test_a_job_cannot_replace_the_batchs_results(command):
+    Path("jobs.txt").write_text("run x.npy -o results.npy")
+    assert command("batch", "jobs.txt", "-o", "results.npy").status == 2
+    assert "the batch's own files" in json.loads(Path("results.npy").read_text())["error"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import softmaxkit as sk
-from softmaxkit.native import copying
+from softmaxkit.jit import copying
 from support.tensors import assert_is_softmax, logits
 
 X = logits(2, 3, 5)
@@ -23,7 +23,7 @@ X = logits(2, 3, 5)
         ({"causal": True}, "causal='top-left'"),
         ({"mask": np.ones((4, 5), bool)}, "does not broadcast"),
         ({"mask": X}, "bias="),
-        ({"out": X[0].copy()}, "must have the input's"),
+        ({"out": X[0].copy()}, "must have the shape"),
         ({"out": np.broadcast_to(X, X.shape)}, "writable"),
         ({"out": X.astype(int)}, "results are"),
         ({"out": X.copy(), "out_dtype": "f16"}, "out_dtype is f16"),

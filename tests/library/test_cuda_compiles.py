@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 
-from softmaxkit.cuda.variant import Job
+from softmaxkit.cuda.configuration import Job
 from support import gpu, hopper
 
 # Their strides, or operands of different widths, rule out the widest vector.

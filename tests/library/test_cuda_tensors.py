@@ -25,11 +25,11 @@ def test_tensors_go_in_and_come_out_without_visiting_the_host(seed, where, monke
     case = random_case(seed, most_entries=2000, relay=False)
     on_device = case.with_arrays(gpu.to_tensor)
     with monkeypatch.context() as patch:
-        for owner, name in [(gpu.transfer, "to_host"), (gpu.transfer, "to_device"), (torch.Tensor, "__array__")]:
+        for owner, name in [(gpu.pytorch, "to_numpy"), (gpu.pytorch, "copied_to"), (torch.Tensor, "__array__")]:
             patch.setattr(owner, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"))
         result = on_device.run(backend="cuda")
     assert isinstance(result, torch.Tensor) and result.device == where
-    oracles.assert_matches(case, gpu.transfer.to_host(result))
+    oracles.assert_matches(case, gpu.pytorch.to_numpy("out", result))
 
 
 def test_views_are_read_where_they_lie(logits, monkeypatch):

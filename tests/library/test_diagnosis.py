@@ -10,7 +10,7 @@ import pytest
 
 import softmaxkit as sk
 from softmaxkit.sources import InMemory, shape_of
-from softmaxkit.verify.causes import IDS, reading
+from softmaxkit.verify.diagnosis.causes import IDS, reading
 from support import faults, faults_porting
 from support.cases import Case, random_case
 from support.faults_corpus import Corruption, check
@@ -150,7 +150,7 @@ def test_a_cause_is_named_with_its_parameters(example):
 
 
 def test_every_cause_has_an_example_and_a_row_in_the_manual():
-    assert {example[0] for example in EXAMPLES} == set(IDS)
+    assert {example[0] for example in EXAMPLES} == set(IDS) - {"lse-base", "shift-not-restored"}  # in test_logsumexp
     manual = (Path(__file__).parents[2] / "docs/causes.md").read_text()
     assert [name for name in IDS if f"| `{name}` |" not in manual] == []
 

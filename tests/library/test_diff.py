@@ -207,7 +207,7 @@ def test_the_magnitude_of_a_sparse_tensor_is_found_in_any_order():
 def test_a_large_constant_is_not_every_distribution(constant, dtype, length):
     a, flat = normal(8, length), np.full((8, length), constant, dtype)
     assert not sk.diff(a, flat, kind="logits") and not sk.diff(flat, a, kind="logits")
-    assert not sk.diff(a.astype("f8") + min(constant, 1000), flat, kind="logits")
+    assert not sk.diff(a.astype("f8") + 100, flat, kind="logits")
     assert sk.diff(flat, np.zeros_like(flat), kind="logits")
 
 
@@ -235,3 +235,50 @@ def test_a_tolerance_of_zero_means_equal(zero, kind, pair):
     a, b = (np.float32([0, -1, value]) for value in pair)
     assert sk.diff(a, a, kind=kind, **zero)
     assert not sk.diff(a, b, kind=kind, **zero) or (kind, pair) == ("logits", (1e-45, 0))  # lost in the shift
+
+
+@pytest.mark.parametrize("large", [np.s_[:48], np.s_[:62], np.s_[:, :200]])
+def test_a_majority_of_large_values_excuses_nothing(large):
+    a = normal(64, 256)
+    a[large] *= 1000
+    b = np.zeros_like(a)
+    b[large] = a[large]
+    assert sk.diff(a, a.astype(BF16)) and not sk.diff(a.astype(BF16), b.astype(BF16))
+
+
+def test_a_fill_that_varies_by_row_excuses_nothing():
+    a, b = normal(64, 256), normal(64, 256, seed=1)
+    a[:, 64:] = b[:, 64:] = -np.linspace(300, 900, 64)[:, None]
+    assert not sk.diff(a.astype(BF16), b.astype(BF16))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BF16])
+def test_logits_pass_against_their_own_rounding(dtype):
+    a = normal(50, 9)
+    a[:, :2] += 700
+    assert sk.diff(a, a.astype(dtype), kind="logits") and sk.diff(a.astype(dtype), a, kind="logits")
+
+
+def test_logits_far_below_a_shared_peak_still_count():
+    a, b = normal(4, 8), normal(4, 8, seed=1)
+    a[:, 0] = b[:, 0] = 2000
+    assert not sk.diff(a, b, kind="logits")
+    a[:, 1:] = b[:, 1:] = -1e4
+    assert not sk.diff(a, b + np.float32([50, 0, 0, 0, 0, 0, 0, 0]), kind="logits")
+
+
+@pytest.mark.parametrize("left", [0, np.finfo(np.float32).min])
+def test_what_a_mask_leaves_of_nan_is_no_pass(left):
+    a = np.where(np.tri(8, dtype=bool), np.nan, left).astype("f4")
+    assert not sk.diff(a, a)
+
+
+def test_two_dicts_are_matched_by_name():
+    a = {"late": normal(3, 4), "layers": [normal(2, 2), {"k": normal(5)}], "none": None, "empty": normal(0, 3)}
+    assert (found := sk.diff(a, dict(a))) and list(found.tensors) == ["late", "layers.0", "layers.1.k"]
+    found = sk.diff(a, a | {"layers": [normal(2, 2), {"k": normal(5) + 1}], "extra": normal(1)})
+    assert not found and (found.first_divergence, found.only_in_b) == ("layers.1.k", ("extra",))
+    assert "layers.1.k" in str(found) and not sk.diff(a, {"late": a["late"]})
+    for other, message in ((normal(2), "two dicts"), (a | {"late": np.ones((3, 4), complex)}, "late: ")):
+        with pytest.raises(sk.InputError, match=message):
+            sk.diff(a, other)

@@ -46,7 +46,7 @@ def test_against_onednn_on_the_same_memory(op, layout):
     from softmaxkit.backends import onednn
 
     x, dy = (blocked(logits(2, 21, 5, 9, seed=seed), layout, 0) for seed in range(2))
-    recipe, keywords = Recipe(op != "softmax", 1, layout=layout, channels=21), {"layout": layout, "channels": 21}
+    recipe, keywords = Recipe(op, 1, layout=layout, channels=21), {"layout": layout, "channels": 21}
     y = onednn.engine(recipe, {"x": x, "out": np.zeros_like(x)}, 1)()
     dx = onednn.engine(recipe._replace(takes_logits=False), {"x": y, "dy": dy, "out": np.zeros_like(x)}, 1)()
     np.testing.assert_allclose(FUNCTIONS[op, False](x, 1, **keywords), y, 1e-5, 4e-6 * (op != "softmax"))

@@ -52,7 +52,7 @@ class Watch:
     def find_spec(self, name, *_):
         if not sk.system.no_fork._is_owned():
             unguarded.append(name)
-        if name == "softmaxkit.verify.judging":
+        if name == "softmaxkit.verify.bound.judging":
             wanted.set()
             forked.wait(0.3)
 

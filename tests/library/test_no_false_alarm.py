@@ -79,12 +79,19 @@ def test_nothing_finite_is_no_pass(shape):
     verdicts = [
         sk.check(nan, nan),
         sk.check(nan, sk.softmax(nan, mask=mask), mask=mask),
+        sk.check(nan, sk.softmax(nan, lengths=np.arange(len(x))), lengths=np.arange(len(x))),
         sk.check(y, nan, grad=nan),
         sk.check(y, nan, grad=x, add_to=nan),
     ]
     assert all(not one and one.summary.startswith("Nothing finite") and "NaN" in one.summary for one in verdicts)
     x[0, 0] = np.nan
     assert (verdict := sk.check(x, sk.softmax(x))) and "both hold NaN in 50 places" in verdict.summary
+
+
+def test_a_tolerance_of_zero_asks_for_the_rounded_value():
+    x = logits(8, 50)
+    y = sk.softmax(x, backend="reference")
+    assert sk.check(x, y, rtol=0, atol=0) and not sk.check(x, np.nextafter(y, 1), rtol=0, atol=0)
 
 
 def test_a_tolerance_of_zero_takes_no_fill_for_minus_infinity():

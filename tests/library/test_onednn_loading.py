@@ -1,4 +1,4 @@
-"""oneDNN may run on a C library of its own, which must survive what the process does to ours."""
+"""oneDNN may run in a process of its own, which must serve every thread and outlive those that end."""
 
 import subprocess
 import sys
@@ -6,15 +6,10 @@ import sys
 from support import backends
 
 PROGRAM = """
-import os
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import softmaxkit as sk
 
-os.environ["FIRST"] = "1"
-sk.backends.load("onednn").version()
-for number in range(2000):
-    os.environ[f"VARIABLE_{number}"] = "x" * 50
 def is_right(length):
     return np.allclose(sk.softmax(np.zeros((64, length), "f4"), backend="onednn"), 1 / length)
 for _ in range(3):
@@ -23,6 +18,6 @@ for _ in range(3):
 """
 
 
-def test_a_growing_environment_and_other_threads():
+def test_threads_that_come_and_go():
     backends.require("onednn")
     assert subprocess.run([sys.executable, "-c", PROGRAM], timeout=120).returncode == 0

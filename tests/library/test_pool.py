@@ -40,7 +40,7 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 assert is_right(None) and threads() == before
 """,
     "affinity narrowed after planning": """
-from softmaxkit.native import pool
+from softmaxkit.jit import pool
 assert is_right(None)
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 del pool.shared  # one core has no use for it

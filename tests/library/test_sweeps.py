@@ -4,28 +4,31 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from softmaxkit.native import sweeps
-from softmaxkit.native.sweep_terms import Term
-from softmaxkit.verify import allowance, diff_rules, interpreter, judging, shares
+from softmaxkit.jit import interpreter, sweeps
+from softmaxkit.jit.expressions import Term
+from softmaxkit.operations import OPERATIONS
+from softmaxkit.verify.bound import allowance, judging
+from softmaxkit.verify.comparing import shares
+from softmaxkit.verify.diff import rules
 
 pytestmark = pytest.mark.levels
 
-PLAIN = allowance.Case(False, False, True, False, False, False, False, False, False, True)
+PLAIN = allowance.BoundForm(OPERATIONS["softmax"], False, True, False, False, False, False, False, False, True)
 FULL = PLAIN._replace(drops=True, biased=True, capped=True, rounds_logits=True, unusual=True, takes_uniform=True)
-LOGITS = diff_rules.Case("logits", False, False, True, True, False)
+LOGITS = rules.DiffForm("logits", False, False, True, True, False)
 FORMULAS = [
     (allowance.find_peak, FULL),
     (allowance.weigh, FULL),
     (allowance.sum_gradient, FULL._replace(backward=True)),
     (judging.measure, PLAIN),
-    (judging.measure, FULL._replace(logarithm=True)),
+    (judging.measure, FULL._replace(operation=OPERATIONS["log-softmax"])),
     (judging.measure, FULL._replace(backward=True, accumulates=True)),
     (shares.counts, None),
-    (diff_rules.find_sizes, None),
-    (diff_rules.descend, LOGITS),
-    (diff_rules.measure, LOGITS._replace(kind="values", by_rows=True)),
-    (diff_rules.measure, LOGITS._replace(kind="probabilities", by_kl=True)),
-    (diff_rules.measure, LOGITS),
+    (rules.find_sizes, None),
+    (rules.descend, LOGITS),
+    (rules.measure, LOGITS._replace(kind="values", by_rows=True)),
+    (rules.measure, LOGITS._replace(kind="probabilities", by_kl=True)),
+    (rules.measure, LOGITS),
 ]
 SHAPES = [(3, 16, 1), (5, 17, 1), (2, 103, 1), (2, 1, 16), (2, 19, 21)]
 

@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 
 import softmaxkit as sk
 from softmaxkit import calls
-from softmaxkit.native import compiler, copying, pool, target
+from softmaxkit.jit import compiler, copying, pool, target
 from support.cases import random_case
 from support.schedules import SHAPES, tiny_thresholds
 
@@ -77,10 +77,10 @@ def test_the_environment_lowers_the_target(cpu, expected):
     assert expected.encode() in child.stdout + child.stderr
 
 
-@pytest.mark.parametrize("changed", ["dtypes.py", "native/formulas.py", "verify/causes/sums.py"])
+@pytest.mark.parametrize("changed", ["dtypes.py", "native/formulas.py", "native/patterns/rows.py"])
 def test_the_cache_key_follows_every_source_file(tmp_path, changed):
     copy = shutil.copytree(Path(sk.__file__).parent, tmp_path / "softmaxkit", ignore=lambda *_: ["__pycache__"])
-    program = "from softmaxkit.native import store; print(store.key())"
+    program = "from softmaxkit.jit import disk_cache; print(disk_cache.key())"
 
     def key():
         return subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)

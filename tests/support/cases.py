@@ -5,16 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-import softmaxkit as sk
+from softmaxkit.api import FUNCTIONS
 from softmaxkit.dtypes import BF16, F16, F32, F64
 
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 10, 15, 16, 17, 21, 31, 32, 33, 41, 63, 64, 65, 100, 129, 197]
-FUNCTIONS = {
-    ("softmax", False): sk.softmax,
-    ("log-softmax", False): sk.log_softmax,
-    ("softmax", True): sk.softmax_backward,
-    ("log-softmax", True): sk.log_softmax_backward,
-}
 
 
 class Case(NamedTuple):
@@ -125,3 +119,13 @@ def _as_backward(rng, case):
     if "softcap" in case.keywords or rng.random() < 0.4:
         return case._replace(dy=dy, keywords=case.keywords | {"from_logits": True})
     return case._replace(x=case.run(backend="reference", out_dtype=case.x.dtype, empty_rows="zero"), dy=dy)
+
+
+def random_logsumexp(seed, *shape_and_axes, **more):
+    """Every option of `random_case`, forward or backward."""
+    case, rng = random_case(seed, *shape_and_axes, **more), np.random.default_rng([seed, 1])
+    keywords = {name: value for name, value in case.keywords.items() if name != "from_logits"}
+    keywords["keepdims"] = keepdims = bool(rng.random() < 0.5)
+    rows = np.zeros(case.x.shape).sum(case.axes, keepdims=keepdims).shape
+    dy = None if case.dy is None else relaid(rng, np.asarray(rng.normal(size=rows)).astype(case.dy.dtype))
+    return Case("logsumexp", case.x, dy, case.axes, keywords)

@@ -10,7 +10,8 @@ from softmaxkit import calls
 
 pytest.importorskip("triton")
 
-from softmaxkit.cuda import device, plan, tensors, transfer
+from softmaxkit.arrays import pytorch
+from softmaxkit.cuda import device, plan
 from softmaxkit.cuda.launch import Launcher
 
 needs_gpu = pytest.mark.skipif(device.INTERPRETED, reason="needs a GPU")
@@ -18,7 +19,7 @@ COMPILING = {name: value for name, value in os.environ.items() if name != "TRITO
 
 
 def to_tensor(array):
-    return transfer.to_device(array, device.current()).view(array.shape)
+    return pytorch.copied_to(device.current(), array)
 
 
 @contextmanager
@@ -33,7 +34,6 @@ def watching():
     with (
         mock.patch.object(Launcher, "start", watched),
         mock.patch.object(calls, "_prepared", {}),
-        mock.patch.object(tensors, "_prepared", {}),
     ):
         yield launches
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import softmaxkit as sk
 from softmaxkit.dtypes import BF16, F32
-from softmaxkit.native import pool
+from softmaxkit.jit import pool
 from support.cases import random_case
 from support.schedules import SHAPES, tiny_thresholds
 

@@ -15,14 +15,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
-from softmaxkit import dtypes
+from softmaxkit.arrays.pytorch import TORCH_DTYPES
 from softmaxkit.binding import bind
 from softmaxkit.cuda.launch import Launcher
 from softmaxkit.cuda.plan import plan
-from softmaxkit.cuda.transfer import TORCH_DTYPES
 from softmaxkit.dtypes import BY_NAME
 from softmaxkit.options import Options
-from softmaxkit.problem import Operand
+from softmaxkit.problem import Strided
 
 STREAM = 77
 ATTENTION = (8, 32, 1024, 1024)
@@ -146,7 +145,7 @@ def launcher_for(dtype, shape, options):
         if given := options.pop(name, name == "x"):
             kind, own = (dtype, shape) if given is True else given
             own = tuple(shape[axis] if length < 0 else length for axis, length in enumerate(own))
-            inputs[name] = Operand.compact(own, BY_NAME[kind], tuple(range(len(own))))
+            inputs[name] = Strided.compact(own, BY_NAME[kind], tuple(range(len(own))))
     problem, _ = bind(Options(**options), inputs)
     return Launcher(problem, plan(problem, staged)), staged
 
@@ -174,7 +173,7 @@ def measure(metadata):
 
 def tensors_for(problem, offset):
     """Only their types and addresses count."""
-    kinds = {name: TORCH_DTYPES[dtypes.name_of(operand.dtype)] for name, operand in problem.operands.items()}
+    kinds = {name: TORCH_DTYPES[operand.dtype] for name, operand in problem.operands.items()}
     return {name: torch.empty(2, dtype=kind)[offset:] for name, kind in kinds.items()}
 
 

@@ -62,6 +62,8 @@ def forward(case, x, kept):
     z = z.masked_fill(empty, 0.0)
     probabilities = z.softmax(1)[:, :-1].masked_fill(empty, 0.0)
     result = z.log_softmax(1)[:, :-1].masked_fill(empty, -math.inf) if case.op == "log-softmax" else probabilities
+    if case.op == "logsumexp":
+        result = z.logsumexp(1, keepdim=True)
     return result, probabilities.detach(), empty, reach
 
 
@@ -69,6 +71,8 @@ def expected(case):
     """The exact result, the size that its error is measured against, and the size of z's rounding error."""
     keywords, logarithm, kept = case.keywords, case.op == "log-softmax", kept_entries(case)
     x = as_rows(case, tensor(case.x)).clone().requires_grad_()
+    if case.op == "logsumexp":
+        return logsumexp(case, x, kept)
     if case.dy is None:
         result, _, empty, reach = forward(case, x, kept)
         fill = {"zero": 0.0, "nan": math.nan, "uniform": 1 / x.shape[1]}[keywords.get("empty_rows", "zero")]
@@ -82,6 +86,21 @@ def expected(case):
     if "sinks" in keywords:
         reach = reach + per_row(case, "sinks").abs()[:, None].nan_to_num(0, 0, 0)
     return tuple(from_rows(case, part) for part in (result, size, sensitivity * reach * bool(rounds)))
+
+
+def logsumexp(case, x, kept):
+    result, y, empty, reach = forward(case, x, kept)
+    rounding = reach * bool({"scale", "bias", "temperature", "softcap", "sinks"} & case.keywords.keys())
+    if "sinks" in case.keywords:
+        rounding = rounding + per_row(case, "sinks").abs()[:, None]
+    if case.dy is None:
+        result = result.detach().masked_fill(empty, math.nan if case.keywords.get("empty_rows") == "nan" else -math.inf)
+        shape = np.zeros(case.x.shape).sum(case.axes, keepdims=case.keywords.get("keepdims", False)).shape
+        return tuple(part.numpy().reshape(shape) for part in (result, result.abs() + 1, rounding))
+    dy = tensor(case.dy).reshape(-1, 1)
+    (gradient,) = torch.autograd.grad(result, x, dy)
+    size = y * dy.abs() * abs(case.keywords.get("scale", 1.0) / case.keywords.get("temperature", 1.0))
+    return tuple(from_rows(case, part) for part in (gradient, size, size * rounding))
 
 
 def backward(case, x, dy, kept):
@@ -126,7 +145,7 @@ def assert_matches(case, observed):
     compute_eps = 2.0**-52 if wide else 2.0**-23
     winner = 4 * 2.0**-52 * (case.op == "log-softmax" and case.dy is None)  # PyTorch takes log(1 + rest)
     slack = compute_eps * (4 * rounding + (8 + 300 * wide) * size) + winner
-    assert observed.shape == case.x.shape
+    assert observed.shape == exact.shape
     bound = {2: 0.55, 4: 2 if wide else 0.55, 8: 0}[observed.dtype.itemsize]  # an f32 result takes f32's exp
     assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= bound, case
 
@@ -137,5 +156,5 @@ def assert_close_for_a_peer(case, observed):
     size = size + (case.op == "log-softmax" and case.dy is None)
     wide = case.x.dtype.itemsize == 8 or observed.dtype.itemsize == 8
     slack = (2.0**-52 if wide else 2.0**-23) * (4 * rounding + 550 * size)
-    assert observed.shape == case.x.shape
+    assert observed.shape == exact.shape
     assert error_in_eps(observed, exact, size, np.nan_to_num(slack)) <= 16, case

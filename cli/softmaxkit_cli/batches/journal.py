@@ -13,7 +13,7 @@ from softmaxkit_cli.batches.places import Place, stamp
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names, writing
 from softmaxkit_cli.formats.files import Files
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.plain import to_json
 
 RECORD_START = b'{"schema"'

@@ -2,20 +2,22 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
 from softmaxkit import system
-from softmaxkit_cli import commands
+from softmaxkit_cli import PROGRAM
 from softmaxkit_cli.batches.places import Place, places_read, places_written, stamp
-from softmaxkit_cli.errors import CommandError
+from softmaxkit_cli.errors import CommandError, describe
 from softmaxkit_cli.formats import names
-from softmaxkit_cli.jobs.base import Job, Record, new_record
+from softmaxkit_cli.jobs.base import Job
+from softmaxkit_cli.records import Record, new_record
 
 COMMANDS = ("run", "check", "diff")
+Parser = Callable[[Sequence[str], Path], Job]
 LONGEST_LINE = 1 << 16
 _OUTPUT = re.compile(r"(?:^|\0)(?:-o\0?|--output[\0=])([^\0]+)")
 
@@ -62,18 +64,21 @@ def job_lines(label: str, file: IO[str]) -> Iterator[tuple[int, str]]:
         raise CommandError(f"{label} is not UTF-8 text; save the jobs as UTF-8, one command on each line") from error
 
 
-def task_for(line: int, text: str, base: Path) -> Task:
+def task_for(line: int, text: str, base: Path, parse: Parser, reserved: Sequence[Place] = ()) -> Task:
+    """`reserved` are the batch's own files."""
     task = Task(line, text)
     words: list[str] = []
     try:
         words = _split(text)
         task.command = _command_of(words)
-        job = commands.parse(words, base)
+        job = parse(words, base)
         task.reads, task.writes = places_read(job.reads), places_written(job.writes)
         _require_repeatable(job, task)
+        if taken := [place for place in task.writes for own in reserved if place.path == own.path]:
+            raise CommandError(f"{taken[0].path} is one of the batch's own files; write to another name")
         task.job = job
     except Exception as error:
-        task.refusal = commands.explain(error, task.command)
+        task.refusal = describe(error)
         if {"#", "\\", "|", ">", "&&"} & set(words):
             task.refusal += " No shell reads this line: put comments on lines of their own, and each job on one line."
         task.writes = task.writes or _intended_output(words, base)
@@ -88,7 +93,7 @@ def _split(text: str) -> list[str]:
         words = list(lexer)
     except ValueError:
         raise CommandError("a quote is not closed; put a name that holds ' inside double quotes") from None
-    return words[words[0] == commands.PROGRAM :]
+    return words[words[0] == PROGRAM :]
 
 
 def _command_of(words: list[str]) -> str:

@@ -10,7 +10,7 @@ from softmaxkit_cli.batches.journal import Journal
 from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.batches.places import Place, share_a_file
 from softmaxkit_cli.batches.workers import Workers
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 QUIET_SECONDS = 2.0  # without a result, before asking whether any worker is left
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 TASKS_AHEAD = 32  # for each worker
 CLUSTER_TASKS_AHEAD = 512

@@ -11,11 +11,11 @@ import typer
 from typer.core import TyperCommand
 
 import softmaxkit
-from softmaxkit_cli.errors import CommandError, describe
+from softmaxkit_cli import PROGRAM
+from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.jobs.base import Job
 
 NAMES = ("run", "check", "diff", "bench", "batch", "cases", "info", "backends")
-PROGRAM = "softmaxkit"
 LISTS = ("N[,N]", "NAME,NAME")  # how the help shows a flag that takes several values
 EXAMPLES = (
     "softmaxkit run logits.npy -o probabilities.npy",
@@ -70,19 +70,18 @@ def build(names: tuple[str, ...] = NAMES) -> Any:
 
 def parse(words: Sequence[str], base: Path = Path()) -> Job:
     """The job that a command line asks for, with paths relative to `base`. Help raises `typer.Exit`."""
-    group = build((words[0],) if words and words[0] in NAMES else NAMES)
-    with group.make_context(PROGRAM, list(words) or ["--help"], obj=base) as context:
-        job: Job = group.invoke(context)
+    name = words[0] if words and words[0] in NAMES else None
+    group = build((name,) if name else NAMES)
+    try:
+        with group.make_context(PROGRAM, list(words) or ["--help"], obj=base) as context:
+            job: Job = group.invoke(context)
+    except typer.TyperException as error:
+        raise CommandError(_explained(error.format_message(), name)) from error
     return job
 
 
-def explain(error: Exception, command: str | None) -> str:
-    """The message for what `parse` raised."""
-    if isinstance(error, typer.TyperException):
-        message = error.format_message().replace("Value error, ", "").rstrip(".")
-        if command == "run" and "extra argument" in message:
-            message += "; the output is named with -o"
-        return (
-            f"{message}{'' if message.endswith('?') else '.'} See {PROGRAM} {f'{command} ' if command else ''}--help."
-        )
-    return describe(error)
+def _explained(message: str, command: str | None) -> str:
+    message = message.replace("Value error, ", "").rstrip(".")
+    if command == "run" and "extra argument" in message:
+        message += "; the output is named with -o"
+    return f"{message}{'' if message.endswith('?') else '.'} See {PROGRAM} {f'{command} ' if command else ''}--help."

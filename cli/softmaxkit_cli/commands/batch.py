@@ -3,11 +3,12 @@ from typing import Annotated
 
 import typer
 
+from softmaxkit_cli import commands
+from softmaxkit_cli.batches.job import BatchJob
 from softmaxkit_cli.commands import flags
 from softmaxkit_cli.commands.flags import option
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
-from softmaxkit_cli.jobs.batch import BatchJob
 
 EXAMPLES = (
     "softmaxkit batch jobs.txt --jobs 8 --junit report.xml",
@@ -40,6 +41,7 @@ def command(
     if junit is not None and not junit.lower().endswith(".xml"):
         raise CommandError(f"--junit takes a file that ends in .xml, not {junit!r}")
     return BatchJob(
+        parse=commands.parse,
         jobs=path(jobs),
         output=path(output),
         junit=path(junit or names.STREAM),

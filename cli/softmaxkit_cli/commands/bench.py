@@ -3,9 +3,10 @@ from typing import Annotated, Literal
 import typer
 
 from softmaxkit import backends
-from softmaxkit.timing.workloads import GPU_SUITES, GRID, Case, random_cases
+from softmaxkit.timing.workloads import GPU_SUITES, GRID, Benchmark, random_cases
 from softmaxkit_cli.commands import flags
-from softmaxkit_cli.commands.flags import FloatName, ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.commands.flags import FloatName, option
+from softmaxkit_cli.commands.problem_flags import ProblemFlags, with_problem_flags
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.bench import BenchJob, Subject
@@ -18,7 +19,7 @@ EXAMPLES = (
 )
 
 
-@with_problem_flags
+@with_problem_flags()
 def command(
     context: typer.Context,
     problem: ProblemFlags,
@@ -53,12 +54,12 @@ def command(
     cases = random_cases(random, seed) if random else _grid(only) if suite or only else []
     if gpu_suite:
         cases, backend = list(GPU_SUITES[gpu_suite]), backend or "cuda"
-    if cases and (backward or problem != ProblemFlags()):
+    if cases and (backward or problem):
         raise CommandError("the cases of a suite and of --random have their own options; to choose some, use --shape")
     lengths = None if shape is None else flags.integers("--shape", shape.replace("x", ","))
     if lengths and min(lengths) < 1:
         raise CommandError(f"--shape takes lengths of at least 1, not {shape}")
-    if backward and problem.grad:
+    if backward and "grad" in problem:
         raise CommandError("--backward makes a gradient up and --grad reads one; use one of them")
     tensor = None if x is None else names.parse(x, context.obj)
     subject = Subject(problem.request(context.obj, backward), tensor, lengths, dtype or "f32", backward)
@@ -74,7 +75,7 @@ def command(
     )
 
 
-def _grid(only: str | None) -> list[Case]:
+def _grid(only: str | None) -> list[Benchmark]:
     known = {case.name: case for case in GRID}
     if unknown := [name for name in (only.split(",") if only else ()) if name not in known]:
         raise CommandError(f"the grid has no case {unknown[0]}; it has {', '.join(known)}")

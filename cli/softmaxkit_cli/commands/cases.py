@@ -3,9 +3,9 @@ from typing import Annotated, cast
 import typer
 
 from softmaxkit import dtypes
-from softmaxkit.options import Op
-from softmaxkit.verify.conformance import OPS
-from softmaxkit.verify.conformance_recipes import FEATURES
+from softmaxkit.operations import Op
+from softmaxkit.verify.conformance.cases import OPS
+from softmaxkit.verify.conformance.templates import FEATURES
 from softmaxkit_cli.commands import flags
 from softmaxkit_cli.commands.flags import option
 from softmaxkit_cli.errors import CommandError

@@ -1,11 +1,12 @@
-from dataclasses import replace
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
-from softmaxkit.verify.tolerance import EmptyPolicy, Tolerance
+from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.commands import flags, verify_flags
-from softmaxkit_cli.commands.flags import ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.commands.flags import option
+from softmaxkit_cli.commands.problem_flags import ProblemFlags, with_problem_flags
+from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.check import CheckJob
 
@@ -16,7 +17,7 @@ EXAMPLES = (
 )
 
 
-@with_problem_flags
+@with_problem_flags()
 def command(
     context: typer.Context,
     problem: ProblemFlags,
@@ -38,8 +39,10 @@ def command(
 
     Empty rows may be zero or uniform, unless --empty-rows names one of zero, nan, uniform and ignore.
     """
-    tolerance = Tolerance(compute, rtol, atol, cast(EmptyPolicy | None, problem.empty_rows))
-    stated = replace(problem, empty_rows=None) if problem.empty_rows == "ignore" else problem
+    if save_repro == "":
+        raise CommandError("--save-repro needs a folder's name")
+    tolerance = Tolerance(compute, rtol, atol, problem.get("empty_rows"))
+    stated = ProblemFlags(problem | {"empty_rows": None}) if tolerance.empty_rows == "ignore" else problem
     return CheckJob(
         x=names.parse(x, context.obj),
         observed=names.parse(observed, context.obj),

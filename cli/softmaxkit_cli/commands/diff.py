@@ -2,10 +2,10 @@ from typing import Annotated
 
 import typer
 
-from softmaxkit.options import Options
-from softmaxkit.verify.diff_rules import MOST_K, Kind, Rule
+from softmaxkit.verify.diff.rules import MOST_K, Kind, Rule
 from softmaxkit_cli.commands import flags, verify_flags
 from softmaxkit_cli.commands.flags import option
+from softmaxkit_cli.commands.problem_flags import ProblemFlags, with_problem_flags
 from softmaxkit_cli.commands.verify_flags import verdict
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
@@ -18,20 +18,19 @@ EXAMPLES = (
 )
 
 
+@with_problem_flags("axis", "layout", "channels")
 def command(
     context: typer.Context,
+    problem: ProblemFlags,
     a: Annotated[str, typer.Argument(metavar="A", help="The reference: a tensor, a file of several, or a folder.")],
     b: Annotated[str, typer.Argument(metavar="B", help="What is compared with it.")],
     kind: Annotated[Kind, option("--as", "What they hold. Logits may differ by a shift of each row.")] = "values",
-    axis: Annotated[str, option("--axis", "The axis along a row, or several.", "N[,N]")] = "-1",
     top_k: Annotated[int, option("--top-k", "The k of top-k agreement.", "K", min=1, max=MOST_K)] = Rule.top_k,
     rtol: verify_flags.Rtol = None,
     atol: verify_flags.Atol = None,
     slack: Annotated[float, verdict("--slack", "Multiply the allowance by this.", "K")] = Rule.slack,
     max_kl: Annotated[float | None, verdict("--max-kl", "Judge each row by its KL divergence alone.", "KL")] = None,
     rows: verify_flags.Rows = None,
-    layout: flags.LayoutFlag = None,
-    channels: flags.Channels = None,
     report: verify_flags.Report = None,
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
@@ -44,7 +43,7 @@ def command(
         a=names.parse(a, context.obj),
         b=names.parse(b, context.obj),
         rule=Rule(kind, rtol, atol, max_kl, top_k, slack),
-        options=Options(axis=flags.integers("--axis", axis), layout=layout, channels=channels),
+        options=problem.request(context.obj).options,
         rows=None if rows is None else names.parse(rows, context.obj),
         report=verify_flags.report_path(report, context.obj),
         limits=flags.limits(max_memory, threads),

@@ -4,7 +4,8 @@ import typer
 
 from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.commands import flags, verify_flags
-from softmaxkit_cli.commands.flags import ProblemFlags, option, with_problem_flags
+from softmaxkit_cli.commands.flags import option
+from softmaxkit_cli.commands.problem_flags import ProblemFlags, with_problem_flags
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names, writing
 from softmaxkit_cli.jobs.run import RunJob
@@ -17,7 +18,7 @@ EXAMPLES = (
 )
 
 
-@with_problem_flags
+@with_problem_flags()
 def command(
     context: typer.Context,
     problem: ProblemFlags,

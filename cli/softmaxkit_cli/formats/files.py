@@ -3,19 +3,17 @@
 import difflib
 import importlib
 import os
-import shutil
 import stat
 import sys
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from softmaxkit import dtypes, system
+from softmaxkit import dtypes
 from softmaxkit_cli.errors import CommandError, UnreadableError
 from softmaxkit_cli.formats import names, npy
 from softmaxkit_cli.formats.names import Captures, TensorName
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
+from softmaxkit_cli.formats.workspace import Workspace
 
 # By extension: the module, which is imported only when needed, and its reader.
 READERS = {
@@ -31,18 +29,11 @@ LFS_POINTER = b"version https://git-lfs"
 MOST_LISTED = 8
 
 
-class Files(ExitStack):
+class Files(Workspace):
     def __init__(self) -> None:
         super().__init__()
-        self.notes: list[str] = []
-        self._unpacked: IO[bytes] | None = None
         self._catalogues: dict[Path | None, Catalogue] = {}
         self._opened: list[tuple[str, IO[bytes], os.stat_result]] = []
-
-    def note(self, text: str) -> None:
-        """Tell the user, once, how something was read."""
-        if text not in self.notes:
-            self.notes.append(text)
 
     def catalogue(self, path: Path | None, raw: bool = False) -> Catalogue:
         """`raw` lets a file of no known format be plain bytes."""
@@ -67,7 +58,7 @@ class Files(ExitStack):
             raise _not_found(wanted, list(entries))
         return {wanted._replace(name=name): captures for name, captures in found.items()}
 
-    def entry(self, wanted: TensorName) -> Entry:
+    def entry(self, wanted: TensorName) -> Member:
         found, *others = self.select(wanted)
         if others:
             raise CommandError(f"{wanted} names {1 + len(others)} tensors, where one is needed")
@@ -75,7 +66,7 @@ class Files(ExitStack):
         if not (wanted.dtype or wanted.shape):
             return entry
         dtype = dtypes.BY_NAME[wanted.dtype] if wanted.dtype else None
-        return Entry.opened_by(lambda: entry.open().reinterpreted(dtype, wanted.shape))
+        return Member.opened_by(lambda: entry.open().reinterpreted(dtype, wanted.shape))
 
     def tensor(self, wanted: TensorName) -> Stored:
         entry = self.entry(wanted)
@@ -105,32 +96,6 @@ class Files(ExitStack):
         elif not dtypes.is_float(stored.dtype) and stored.dtype != dtypes.BOOL:
             raise UnreadableError(f"{stored.label} holds {name}, not real numbers")
         return stored
-
-    def temporary(self, label: str, size: int = 0) -> IO[bytes]:
-        """A file that no one else sees, and that even a kill leaves nothing of."""
-        try:
-            file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            if size > shutil.disk_usage(tempfile.gettempdir()).free:
-                raise OSError(0, f"{size:,} bytes don't fit")
-            system.reserve(file.fileno(), size)
-        except OSError as error:
-            raise _no_room(label, error) from error
-        return file
-
-    def spool(self, label: str, stream: IO[bytes]) -> IO[bytes]:
-        """A stream as a file, since tiles are read in any order and more than once."""
-        file = self.temporary(label)
-        _append(label, stream, file)
-        return file
-
-    def unpack(self, label: str, stream: IO[bytes], size: int) -> tuple[IO[bytes], int]:
-        """A file that holds the stream's `size` bytes, and where. It is shared: an archive may hold thousands."""
-        if size > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise _no_room(label, OSError(0, f"{size:,} bytes don't fit"))
-        self._unpacked = file = self._unpacked or self.temporary(label)
-        offset = file.seek(0, os.SEEK_END)
-        _append(label, stream, file)
-        return file, offset
 
     def has_read(self, path: Path) -> bool:
         """Whether replacing `path` would take away one of the inputs."""
@@ -165,25 +130,12 @@ class Files(ExitStack):
         extension = next((known for magic, known in MAGICS.items() if start.startswith(magic)), extension)
         if raw and extension not in (".npz", ".safetensors", ".json", ".pb") and not start.startswith(npy.MAGIC):
             stored = Stored.of_bytes(label, file, 0, file_size(file))
-            return Catalogue("raw", {"": Entry.opened_by(lambda: stored)})
+            return Catalogue("raw", {"": Member.opened_by(lambda: stored)})
         if not start:
             raise CommandError(f"{label} is empty")
         module, reader = ("npz", "refuse_pickle") if extension in PICKLES else READERS.get(extension, READERS[".npy"])
         catalogue: Catalogue = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(self, label, file)
         return catalogue
-
-
-def _append(label: str, stream: IO[bytes], file: IO[bytes]) -> None:
-    while chunk := stream.read(1 << 20):
-        try:
-            file.write(chunk)
-            file.flush()
-        except OSError as error:
-            raise _no_room(label, error) from error
-
-
-def _no_room(label: str, error: OSError) -> CommandError:
-    return CommandError(f"{label} needs a temporary file ({error.strerror}); set TMPDIR to a folder with room")
 
 
 def _not_found(wanted: TensorName, present: list[str]) -> CommandError:

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as numpy_format
@@ -11,10 +11,8 @@ from numpy.lib import format as numpy_format
 from softmaxkit.dtypes import BF16, FLOATS, DType
 from softmaxkit.sources import Shape, size_in_bytes
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
-
-if TYPE_CHECKING:
-    from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
+from softmaxkit_cli.formats.workspace import Workspace
 
 MAGIC = numpy_format.MAGIC_PREFIX
 LONGEST_HEADER = 10_000
@@ -22,11 +20,11 @@ START_BYTES = LONGEST_HEADER + 12
 _FOREIGN = re.compile(rb"""descr['"]: *['"](<f1|>V2)['"]""")
 
 
-def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     stored = describe(label, file, read_bytes(file, 0, START_BYTES)).checked()
     if extra := file_size(file) - stored.offset - size_in_bytes(stored):
         files.note(f"{label}: {extra:,} bytes after its first array were ignored")
-    return Catalogue("npy", {"": Entry.opened_by(lambda: stored)})
+    return Catalogue("npy", {"": Member.opened_by(lambda: stored)})
 
 
 def describe(label: str, file: IO[bytes], start: bytes) -> Stored:

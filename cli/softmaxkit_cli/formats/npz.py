@@ -7,21 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import IO, TYPE_CHECKING, NoReturn
+from typing import IO, NoReturn
 
 from softmaxkit import dtypes
 from softmaxkit.sources import size_in_bytes
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import npy
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, check_shape, read_bytes, truncated
-
-if TYPE_CHECKING:
-    from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, check_shape, read_bytes, truncated
+from softmaxkit_cli.formats.workspace import Workspace
 
 LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that precede the data
 
 
-def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     with _explaining(label):
         archive = zipfile.ZipFile(file)
     if any(name.endswith("data.pkl") for name in archive.namelist()):
@@ -36,14 +34,14 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
     )
 
 
-def refuse_pickle(files: "Files", label: str, file: IO[bytes]) -> NoReturn:
+def refuse_pickle(files: Workspace, label: str, file: IO[bytes]) -> NoReturn:
     raise CommandError(
         f"{label} is a PyTorch pickle, which is never loaded. Convert it in Python with "
         "safetensors.torch.save_file({'x': torch.load(PATH).contiguous()}, 'x.safetensors')"
     )
 
 
-def _entry(files: "Files", label: str, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Entry:
+def _entry(files: Workspace, label: str, file: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Member:
     @cache
     def header() -> Stored:
         with _explaining(label), archive.open(info) as member:
@@ -70,7 +68,7 @@ def _entry(files: "Files", label: str, file: IO[bytes], archive: zipfile.ZipFile
                 holder, start = files.unpack(label, member, info.file_size)
         return replace(stored, file=holder, offset=start + stored.offset).checked()
 
-    return Entry(lambda: (dtypes.name_of(header().dtype), header().shape), open_member)
+    return Member(lambda: (dtypes.name_of(header().dtype), header().shape), open_member)
 
 
 @contextmanager

@@ -3,19 +3,17 @@
 import io
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes
-
-if TYPE_CHECKING:
-    from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
+from softmaxkit_cli.formats.workspace import Workspace
 
 LARGEST_MESSAGE = 2 << 30  # the format's own limit
 LARGEST_WITHOUT_DATA = 1 << 20
 
 
-def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     try:
         import onnx
     except ImportError as error:
@@ -31,7 +29,7 @@ def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
         raise CommandError(f"{label} holds strings, not numbers")
     holder, start = files.unpack(label, io.BytesIO(array.tobytes()), array.nbytes)
     stored = Stored(label, holder, start, array.dtype, array.shape).checked()
-    return Catalogue("ONNX tensor", {tensor.name: Entry.opened_by(lambda: stored)})
+    return Catalogue("ONNX tensor", {tensor.name: Member.opened_by(lambda: stored)})
 
 
 def external_data_of(path: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import safetensors
 
@@ -13,10 +13,8 @@ from softmaxkit import dtypes
 from softmaxkit.dtypes import DType
 from softmaxkit.sources import Shape
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Entry, Stored, file_size, read_bytes, truncated
-
-if TYPE_CHECKING:
-    from softmaxkit_cli.formats.files import Files
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes, truncated
+from softmaxkit_cli.formats.workspace import Workspace
 
 LONGEST_HEADER = 100_000_000  # the format's own limit
 MOST_VALUES = 2_500_000  # in its JSON, about 300,000 tensors: parsing takes up to 70 bytes for each
@@ -38,7 +36,7 @@ class Slot(NamedTuple):
         return cls(CODES[dtype], shape, 0, math.prod(shape) * dtype.itemsize)
 
 
-def read(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     slots, metadata = read_header(label, file)
     entries = {name: _entry(f"{label}:{name}", file, slot) for name, slot in slots.items()}
     return Catalogue("safetensors", entries, metadata)
@@ -79,14 +77,14 @@ def _diagnose(label: str, file: IO[bytes], length: int) -> CommandError | None:
     return truncated(label, needed - file_size(file)) if needed > file_size(file) else None
 
 
-def _entry(label: str, file: IO[bytes], slot: Slot) -> Entry:
+def _entry(label: str, file: IO[bytes], slot: Slot) -> Member:
     def open_tensor() -> Stored:
         if slot.code not in DTYPES:
             raise CommandError(f"{label} holds {slot.code}, which can't be read; save it as f32")
         return Stored(label, file, slot.start, DTYPES[slot.code], slot.shape).checked()
 
     name = dtypes.name_of(DTYPES[slot.code]) if slot.code in DTYPES else slot.code.lower()
-    return Entry(lambda: (name, slot.shape), open_tensor)
+    return Member(lambda: (name, slot.shape), open_tensor)
 
 
 def _parse_index(label: str, file: IO[bytes]) -> tuple[dict[str, Path], dict[str, str]]:
@@ -107,17 +105,17 @@ def shards_of(path: Path) -> list[Path]:
     return []
 
 
-def read_index(files: "Files", label: str, file: IO[bytes]) -> Catalogue:
+def read_index(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     shards, metadata = _parse_index(label, file)
 
-    def entry(name: str, shard: Path) -> Entry:
-        def inner() -> Entry:
+    def entry(name: str, shard: Path) -> Member:
+        def inner() -> Member:
             catalogue = files.catalogue(shard)
             if catalogue.format != "safetensors" or name not in catalogue.entries:
                 raise CommandError(f"{label} lists {name} in {shard}, which has no such tensor")
             return catalogue.entries[name]
 
-        return Entry(lambda: inner().describe(), lambda: inner().open())
+        return Member(lambda: inner().describe(), lambda: inner().open())
 
     return Catalogue("sharded safetensors", {name: entry(name, shard) for name, shard in shards.items()}, metadata)
 

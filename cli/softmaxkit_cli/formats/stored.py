@@ -55,7 +55,7 @@ class Stored:
 
     def write(self, region: Region, values: Array) -> None:
         if not values.transpose(self.order).flags.c_contiguous:
-            from softmaxkit.native import copying  # LLVM is slow to import, and reading needs none of it
+            from softmaxkit.jit import copying  # LLVM is slow to import, and reading needs none of it
 
             values, given = allocate(values.shape, values.dtype, self.order), values
             copying.copy(given, values)
@@ -106,14 +106,14 @@ class Stored:
         return cast(list[int], offsets.ravel().tolist())
 
 
-class Entry(NamedTuple):
+class Member(NamedTuple):
     """What a header says of a tensor. `open` may have to inflate it, or open its shard."""
 
     describe: Callable[[], tuple[str, Shape]]  # its dtype's name, and its shape
     open: Callable[[], Stored]
 
     @classmethod
-    def opened_by(cls, open: Callable[[], Stored]) -> "Entry":
+    def opened_by(cls, open: Callable[[], Stored]) -> "Member":
         def describe() -> tuple[str, Shape]:
             stored = open()
             return dtypes.name_of(stored.dtype), stored.shape
@@ -124,7 +124,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Catalogue:
     format: str
-    entries: dict[str, Entry]  # a file that names no tensor has one entry, under ""
+    entries: dict[str, Member]  # a file that names no tensor has one entry, under ""
     metadata: dict[str, str] = field(default_factory=dict)
 
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from softmaxkit import backends
-from softmaxkit.errors import BackendError
+from softmaxkit.errors import SoftmaxkitError
 from softmaxkit.streaming import Progress
 from softmaxkit_cli.formats.files import Files
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
+from softmaxkit_cli.records import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class BackendsJob(Job):
 def _describe(name: str) -> Record:
     try:
         version, reason = backends.load(name).version(), None
-    except BackendError as error:
+    except SoftmaxkitError as error:
         version, reason = None, str(error)
     return {
         "name": name,

@@ -16,12 +16,13 @@ from softmaxkit.streaming import Progress, part_of
 from softmaxkit.timing.engines import CPU_PEERS, CUDA, GPU_PEERS, has_gpu_driver
 from softmaxkit.timing.race import Race
 from softmaxkit.timing.scoring import Outcome
-from softmaxkit.timing.workloads import Case, Workload, normal
+from softmaxkit.timing.workloads import Benchmark, Workload, normal
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.jobs.request import Opened, Request, describe
+from softmaxkit_cli.records import Record
 
 if TYPE_CHECKING:
     from softmaxkit.timing.gpu_race import GpuRace
@@ -63,7 +64,7 @@ class Subject(NamedTuple):
 class BenchJob(Job):
     command = "bench"
     subject: Subject | None
-    cases: tuple[Case, ...]
+    cases: tuple[Benchmark, ...]
     engines: tuple[str, ...] | None  # None: all that are installed
     threads: int | None
     rounds: int

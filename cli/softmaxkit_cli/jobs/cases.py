@@ -10,15 +10,17 @@ from pathlib import Path
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import Array
-from softmaxkit.options import Op
+from softmaxkit.operands import OPERANDS
+from softmaxkit.operations import Op
 from softmaxkit.streaming import Progress
-from softmaxkit.verify import conformance
-from softmaxkit.verify.conformance import Case
+from softmaxkit.verify.conformance import cases
+from softmaxkit.verify.conformance.cases import Case
 from softmaxkit_cli.errors import flags_for
 from softmaxkit_cli.formats import npy
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.ledger import Ledger, numbered
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
+from softmaxkit_cli.records import Record
 
 JOBS, PARAMETERS, EXPECTED, OBSERVED = "jobs.txt", "case.json", "expected.npy", "observed.npy"
 JOBS_TITLE = f"# Have your kernel write each case's {OBSERVED}, then run: softmaxkit batch {JOBS}\n"
@@ -49,6 +51,8 @@ class CasesJob(Job):
         return {
             "folder": str(self.folder),
             "jobs": str(self.folder / JOBS),
+            "parameters": PARAMETERS,
+            "observed": OBSERVED,
             "seed": self.seed,
             "ops": list(self.ops),
             "dtypes": list(self.dtypes),
@@ -57,7 +61,7 @@ class CasesJob(Job):
         }
 
     def _cases(self) -> Iterator[Case]:
-        return conformance.cases(self.ops, self.dtypes, self.features, self.seed)
+        return cases.cases(self.ops, self.dtypes, self.features, self.seed)
 
 
 def _set_aside(result: Path) -> bool:
@@ -70,7 +74,7 @@ def _set_aside(result: Path) -> bool:
 
 
 def _input_files(case: Case) -> dict[str, str]:
-    return {operand: f"{operand}.npy" for operand in ("x", *case.recipe.operands)}
+    return {operand: f"{operand}.npy" for operand in ("x", *case.template.operands)}
 
 
 def _file_names(case: Case) -> list[str]:
@@ -78,11 +82,14 @@ def _file_names(case: Case) -> list[str]:
 
 
 def _listing(case: Case) -> Record:
-    paths = {
-        "grad" if operand == "dy" else operand: f"{case.name}/{name}" for operand, name in _input_files(case).items()
-    }
+    paths = {OPERANDS[operand].keyword: f"{case.name}/{name}" for operand, name in _input_files(case).items()}
     words = ["check", paths.pop("x"), f"{case.name}/{OBSERVED}", *flags_for(case.keywords | paths)]
-    return {"name": case.name, "feature": case.recipe.feature, "purpose": case.recipe.purpose, "job": shlex.join(words)}
+    return {
+        "name": case.name,
+        "feature": case.template.feature,
+        "purpose": case.template.purpose,
+        "job": shlex.join(words),
+    }
 
 
 def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
@@ -92,14 +99,14 @@ def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
     yield EXPECTED, _as_npy(case.expected())
     parameters = {
         "name": case.name,
-        "feature": case.recipe.feature,
-        "purpose": case.recipe.purpose,
+        "feature": case.template.feature,
+        "purpose": case.template.purpose,
         "seed": case.seed,
         "op": case.options.op,
         "direction": "backward" if "dy" in names else "forward",
         "dtype": case.dtype,
-        "shape": case.recipe.shape,
-        "options": {"axis": -1, **case.recipe.options},
+        "shape": case.template.shape,
+        "options": {"axis": -1, **case.template.options},
         "inputs": {
             operand: {"file": names[operand], "dtype": dtypes.name_of(array.dtype), "shape": array.shape}
             for operand, array in case.inputs.items()

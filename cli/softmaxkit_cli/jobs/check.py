@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 from softmaxkit import dtypes
 from softmaxkit.streaming import Limits, Progress, part_of
-from softmaxkit.verify.checking import Check
+from softmaxkit.verify.check.checking import Check
 from softmaxkit.verify.records import Verdict
 from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.errors import CommandError, naming
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.jobs import verdicts
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.request import Request, describe
+from softmaxkit_cli.records import Record
 
 
 class _Pair(NamedTuple):

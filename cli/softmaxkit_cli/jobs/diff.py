@@ -2,24 +2,27 @@
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from softmaxkit import dtypes
 from softmaxkit.options import Options
 from softmaxkit.sources import Source
 from softmaxkit.streaming import Limits, Progress, part_of
-from softmaxkit.verify.diff_rules import Rule
-from softmaxkit.verify.differing import compare
+from softmaxkit.verify.diff import collections
+from softmaxkit.verify.diff.differing import compare
+from softmaxkit.verify.diff.rules import Rule
 from softmaxkit.verify.records import Difference
-from softmaxkit_cli.errors import CommandError, naming
+from softmaxkit_cli.errors import naming
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs import verdicts
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.pairing import is_folder, pair_up
+from softmaxkit_cli.records import Record
 
+COLLECTION_FIELDS = ("summary", *verdicts.OF_COLLECTIONS)
 SLIGHT = 10.0  # times the allowance
 
 
@@ -46,7 +49,7 @@ class DiffJob(Job):
         page, pairs = verdicts.Page(self.report), pair_up(files, self.a, self.b)
         both = [(label, a, b) for label, a, b in pairs if a and b]
         tensors: list[Record] = []
-        gaps = Gaps(len(both))
+        gaps, differences = Gaps(len(both)), {}
         for done, (label, a, b) in enumerate(both):
             with gaps.sparing(label):
                 fields, difference = self._compare(files, a, b, part_of(progress, done, len(both)), page.wants_maps)
@@ -54,19 +57,14 @@ class DiffJob(Job):
                     files.note(f"{label} has no entries on either side")
                     continue
                 page.offer(len(tensors), difference.passed, difference.maps)
+                differences[label] = replace(difference, maps=None)
                 tensors.append({"name": label} | fields | verdicts.fields_of(difference))
         files.finish_reading()
         self._note_slight_failures(files, tensors)
-        record: Record = {
-            "a": str(self.a),
-            "b": str(self.b),
-            "as": self.rule.kind,
-            "tensors": tensors,
-            "first_divergence": next((tensor["name"] for tensor in tensors if tensor["status"] == "fail"), None),
-            "only_in_a": [pair.label for pair in pairs if not pair.b],
-            "only_in_b": [pair.label for pair in pairs if not pair.a],
-        }
-        return page.write(self.command, gaps.noted_in(_overall(record) | record), files.notes)
+        alone = [pair.label for pair in pairs if not pair.b], [pair.label for pair in pairs if not pair.a]
+        whole = verdicts.fields_of(collections.overall(differences, *alone), COLLECTION_FIELDS)
+        record = whole | {"a": str(self.a), "b": str(self.b), "as": self.rule.kind, "tensors": tensors}
+        return page.write(self.command, gaps.noted_in(record), files.notes)
 
     def _note_slight_failures(self, files: Files, tensors: list[Record]) -> None:
         worst = max((one["errors"]["worst_share"] if one["errors"] else math.inf for one in tensors), default=0.0)
@@ -101,18 +99,3 @@ def _open_pair(a_files: Files, a: TensorName, b_files: Files, b: TensorName) -> 
 
 def _described(name: TensorName, source: Source) -> Record:
     return {"tensor": str(name), "dtype": dtypes.name_of(source.dtype), "shape": list(source.shape)}
-
-
-def _overall(record: Record) -> Record:
-    tensors, alone = record["tensors"], len(record["only_in_a"]) + len(record["only_in_b"])
-    failing = sum(tensor["status"] == "fail" for tensor in tensors)
-    if not tensors and not alone:
-        raise CommandError(f"{record['a']} and {record['b']} have no entries, so there is nothing to compare")
-    status = "fail" if failing or alone else "pass"
-    if len(tensors) == 1 and not alone:
-        return {"status": status, "summary": tensors[0]["summary"]}
-    summary = f"All {len(tensors):,} pairs of tensors match" if tensors else "No tensor has a partner"
-    if failing:
-        summary = f"{failing:,} of {len(tensors):,} pairs of tensors differ, first {record['first_divergence']}"
-    summary += f"; {alone:,} found on one side only" * bool(alone)
-    return {"status": status, "summary": f"{summary}{verdicts.shared_nans(tensors)}."}

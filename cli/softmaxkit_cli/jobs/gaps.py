@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from softmaxkit.errors import SoftmaxkitError
 from softmaxkit_cli.errors import CommandError, describe
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 
 class Gaps:
@@ -29,8 +29,8 @@ class Gaps:
         record = record | {"left_out": self.left_out}
         if not self.left_out:
             return record
-        share = f"{len(self.left_out):,} of {self.count:,} tensors could not be done"
+        count = f"{len(self.left_out):,} of {self.count:,} tensors could not be done"
         if "summary" in record:
-            record["summary"] = f"{share}. Of the others: {record['summary']}"
+            record["summary"] = f"{count}. Of the others: {record['summary']}"
         failed = record.get("status") == "fail"
-        return record if failed else record | {"status": "error", "error": f"{share}: {self.left_out[0]['error']}"}
+        return record if failed else record | {"status": "error", "error": f"{count}: {self.left_out[0]['error']}"}

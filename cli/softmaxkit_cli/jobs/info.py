@@ -6,8 +6,9 @@ from softmaxkit import dtypes, inspection
 from softmaxkit.streaming import Limits, Progress, part_of
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName, natural_order
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.jobs.gaps import Gaps
+from softmaxkit_cli.records import Record
 
 
 @dataclass(frozen=True, kw_only=True)

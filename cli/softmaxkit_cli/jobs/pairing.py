@@ -1,5 +1,6 @@
 """Which tensors `diff` compares: those of two files, patterns or folders, matched by name."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from softmaxkit_cli.formats.names import TensorName, matches, natural_order
 SINGLE, SEVERAL = (".npy", ".pb"), (".safetensors", ".npz")
 
 
-class Pair(NamedTuple):
+class Partners(NamedTuple):
     label: str
     a: TensorName | None
     b: TensorName | None
@@ -22,18 +23,19 @@ def is_folder(name: TensorName) -> bool:
     return name.path is not None and name.path.is_dir()
 
 
-def pair_up(files: Files, a: TensorName, b: TensorName) -> list[Pair]:
+def pair_up(files: Files, a: TensorName, b: TensorName) -> list[Partners]:
     """In natural order. A name or pattern on one side also serves a side with several tensors and no name."""
     a, b = _with_name_of(files, a, b), _with_name_of(files, b, a)
     if not (_is_several(files, a) or _is_several(files, b)):
         (first,), (second,) = files.select(a), files.select(b)
-        return [Pair(first.name or str(first), first, second)]
+        return [Partners(first.name or str(first), first, second)]
     by_stars = a.is_pattern and b.is_pattern and not (is_folder(a) or is_folder(b))
     if by_stars and (a.name or "").count("*") != (b.name or "").count("*"):
         raise CommandError(f"{b}: tensors are paired by *, so it needs as many as {a}")
     left, right = (_listing(files, side, other, by_stars) for side, other in ((a, b), (b, a)))
     pairs = [
-        Pair(left.get(key, right.get(key, ("",)))[0], _tensor(left, key), _tensor(right, key)) for key in left | right
+        Partners(left.get(key, right.get(key, ("",)))[0], _tensor(left, key), _tensor(right, key))
+        for key in left | right
     ]
     return sorted(pairs, key=lambda pair: natural_order(pair.label))
 
@@ -60,7 +62,7 @@ def _with_name_of(files: Files, name: TensorName, other: TensorName) -> TensorNa
 
 def _listing(files: Files, side: TensorName, other: TensorName, by_stars: bool) -> _Listing:
     if side.path and is_folder(side):
-        found = _in_folder(files, side.path, side)
+        found = _in_folder(files, side.path, side, other)
         kept = matches(side.name, found) if side.name else found
         if not kept:
             raise CommandError(f"{side} holds no tensors; raw dumps need their type, as in {side.path}@f32")
@@ -75,14 +77,15 @@ def _listing(files: Files, side: TensorName, other: TensorName, by_stars: bool) 
     return {name: (name, side._replace(name=name)) for name in names}
 
 
-def _in_folder(files: Files, folder: Path, side: TensorName) -> dict[str, TensorName]:
+def _in_folder(files: Files, folder: Path, side: TensorName, other: TensorName) -> dict[str, TensorName]:
     """By path without the extension and, in a file of several, the tensor's name."""
     found: dict[str, TensorName] = {}
     skipped = []
     for path in files_under(folder):
         relative, extension = path.relative_to(folder), path.suffix.lower()
-        # A link that leads nowhere counts, if its name is a tensor's: reading it then says what is wrong.
-        if extension not in SINGLE + SEVERAL and not (side.dtype and path.is_file()):
+        # A link that leads nowhere counts if it may stand for tensors: reading it then says what is wrong.
+        lost = not path.exists() and other.path is not None and os.path.lexists(other.path / relative)
+        if extension not in SINGLE + SEVERAL and not (lost or (side.dtype and path.is_file())):
             skipped.append(relative)
             continue
         stem, whole, names = relative.with_suffix("").as_posix(), side._replace(path=path, name=None), [""]

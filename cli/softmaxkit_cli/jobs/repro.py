@@ -6,17 +6,18 @@ import shlex
 from pathlib import Path
 
 from softmaxkit import tiles
+from softmaxkit.operands import OPERANDS
 from softmaxkit.options import Options
-from softmaxkit.verify.checking import Check
+from softmaxkit.verify.check.checking import Check
+from softmaxkit.verify.check.reproduction import Reproduction, reproduce
 from softmaxkit.verify.records import Verdict
-from softmaxkit.verify.reproduction import Reproduction, reproduce
 from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.errors import CommandError, flags_for
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.ledger import Ledger, numbered
 from softmaxkit_cli.formats.names import TensorName
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 TENSORS, SCRIPT = "repro.safetensors", "repro.sh"
 
@@ -57,10 +58,10 @@ def _free_names(files: Files, ledger: Ledger) -> tuple[str, str]:
 
 
 def _command(path: Path, found: Reproduction, tolerance: Tolerance) -> str:
-    tensors = {"grad" if name == "dy" else name: f"{path}:{name}" for name in found.tensors}
+    tensors = {OPERANDS[name].keyword if name in OPERANDS else name: f"{path}:{name}" for name in found.tensors}
     words = ["softmaxkit", "check", tensors.pop("x"), tensors.pop("observed")]
     keywords = _changed(found.options, Options(axis=(1,))) | _changed(tolerance, Tolerance()) | tensors
-    if "grad" in tensors:
+    if "grad" in tensors and found.options.operation.from_output:
         keywords["from_logits"] = found.options.from_logits
     return shlex.join(words + flags_for(keywords))
 

@@ -9,13 +9,14 @@ from softmaxkit.binding import bind
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import blocking_of
 from softmaxkit.masks import MaskKind
+from softmaxkit.operands import OPERANDS
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape, Source, reshaped
 from softmaxkit_cli.errors import CommandError, naming
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import Captures, TensorName
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 
 class Opened(NamedTuple):
@@ -43,13 +44,13 @@ class Request:
         inputs = {"x": x}
         with naming(names):
             for operand in self.operands:
-                read = files.tensor if operand in ("mask", "lengths") else files.numbers
+                read = files.numbers if OPERANDS[operand].holds == "numbers" else files.tensor
                 inputs[operand] = read(names[operand])
             if "mask" in inputs:
                 inputs["mask"] = self._read_mask(files, names["mask"], inputs["mask"], x.shape or (1,))
             problem, sources = bind(self.options, inputs)
             for operand, source in inputs.items():
-                if 0 < len(source.shape) < len(problem.shape):
+                if OPERANDS[operand].broadcasts and 0 < len(source.shape) < len(problem.shape):
                     files.note(f"{names[operand]} is laid on the input as {list(sources[operand].shape)}")
             if not problem.takes_logits and not self.origin_stated:
                 _require_saved_output(problem, sources)
@@ -86,19 +87,7 @@ def _require_saved_output(problem: Problem, sources: dict[str, Source]) -> None:
 
 def describe(opened: Opened) -> Record:
     """What a problem computes, for a record."""
-    problem, options, plain = opened.problem, opened.problem.options, Options()
-    shown = (
-        "flatten",
-        "causal",
-        "window",
-        "scale",
-        "softcap",
-        "temperature",
-        "empty_rows",
-        "from_logits",
-        "layout",
-        "channels",
-    )
+    problem, options = opened.problem, opened.problem.options
     return {
         "input": str(opened.names["x"]),
         "op": options.op,
@@ -107,6 +96,6 @@ def describe(opened: Opened) -> Record:
         "axis": list(options.axis) if isinstance(options.axis, tuple) else [options.axis],
         "dtype": dtypes.name_of(problem.operands["x"].dtype),
         "out_dtype": dtypes.name_of(problem.out_dtype),
-        "options": {name: getattr(options, name) for name in shown if getattr(options, name) != getattr(plain, name)},
+        "options": {name: value for name, value in options.stated().items() if name not in ("op", "axis", "out_dtype")},
         "operands": {operand: str(name) for operand, name in opened.names.items() if operand != "x"},
     }

@@ -17,9 +17,10 @@ from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.formats.stored import Stored
-from softmaxkit_cli.jobs.base import Job, Record
+from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.jobs.gaps import Gaps
 from softmaxkit_cli.jobs.request import Opened, Request, describe
+from softmaxkit_cli.records import Record
 
 DEFAULT_NAME = "output"
 PREVIEW_ROWS, PREVIEW_ENTRIES = 4, 8
@@ -52,7 +53,9 @@ class RunJob(Job):
             version = backend.version()
         with ExitStack() as saving:
             with stopwatch.timing("save"):
-                wanted = {name: (opened.problem.out_dtype, opened.inputs["x"].shape) for name, opened in work.items()}
+                wanted = {
+                    name: (opened.problem.out_dtype, opened.problem.result_shape) for name, opened in work.items()
+                }
                 sinks = saving.enter_context(writing.output(files, self.output, wanted)) if self.output else {}
             tensors = []
             for done, (name, opened) in enumerate(work.items()):
@@ -123,7 +126,7 @@ class RunJob(Job):
 
     def _verdict(self, opened: Opened, stored: Stored, tolerance: Tolerance, progress: Progress) -> Record:
         """On what was stored, against the NumPy definition, which shares no code with any kernel."""
-        from softmaxkit.verify.checking import Check  # a plain run starts sooner without these
+        from softmaxkit.verify.check.checking import Check  # a plain run starts sooner without these
         from softmaxkit_cli.jobs import verdicts
 
         check = Check(opened.problem.options, opened.inputs, stored, tolerance)
@@ -133,7 +136,7 @@ class RunJob(Job):
 
 def _scratch(files: Files, opened: Opened) -> Stored:
     file = files.temporary("--check", size_in_bytes(opened.problem.operands["out"]))
-    return Stored("the result", file, 0, opened.problem.out_dtype, opened.inputs["x"].shape)
+    return Stored("the result", file, 0, opened.problem.out_dtype, opened.problem.result_shape)
 
 
 class _Previewing:
@@ -141,7 +144,9 @@ class _Previewing:
 
     def __init__(self, problem: Problem, stored: Stored | None, previews: bool) -> None:
         self.previews = previews
-        self.shape, self.dtype, self.axis = problem.shape, problem.out_dtype, problem.axes[-1]
+        self.shape, self.dtype, _ = problem.operands["out"]
+        across = [axis for axis in range(len(self.shape)) if axis not in problem.axes]
+        self.axis = across[-1] if problem.per_row and across else problem.axes[-1]
         self.strides = compact_strides(self.shape, self.dtype.itemsize)
         self.target: Sink | None = stored and stored.reinterpreted(stored.dtype, self.shape)
         self.rows: list[Record] = []

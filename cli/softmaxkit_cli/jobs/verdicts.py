@@ -9,10 +9,11 @@ from softmaxkit.verify import wording
 from softmaxkit.verify.records import Comparison, Maps, Verdict
 from softmaxkit_cli.errors import flags_for
 from softmaxkit_cli.formats import writing
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 MOST_PICTURED = 8  # tensors on a page
-UNRECORDED = ("passed", "maps", "failing_rows")
+OF_COLLECTIONS = ("first_divergence", "only_in_a", "only_in_b")
+UNRECORDED = ("passed", "maps", "failing_rows", "tensors", *OF_COLLECTIONS)
 
 
 def plain(value: Any) -> Any:
@@ -22,8 +23,9 @@ def plain(value: Any) -> Any:
     return value
 
 
-def fields_of(comparison: Comparison) -> Record:
-    names = (field.name for field in dataclasses.fields(comparison) if field.name not in UNRECORDED)
+def fields_of(comparison: Comparison, names: Sequence[str] = ()) -> Record:
+    """By default, those of one tensor."""
+    names = names or [field.name for field in dataclasses.fields(comparison) if field.name not in UNRECORDED]
     record = {"status": "pass" if comparison else "fail"} | {name: plain(getattr(comparison, name)) for name in names}
     if isinstance(comparison, Verdict):
         record["causes"] = [

@@ -1,7 +1,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from softmaxkit_cli.jobs.base import EXIT_STATUS, Record
+from softmaxkit_cli.records import EXIT_STATUS, Record
 from softmaxkit_cli.reports.plain import duration
 from softmaxkit_cli.reports.terminal import table
 

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.plain import computation, duration, printable
 from softmaxkit_cli.reports.terminal import facts, table
 
@@ -50,7 +50,7 @@ def _closing(record: Record) -> list[tuple[str, str]]:
     lines.append(("engines", "; ".join(record["versions"].values())))
     lines += [("note", note) for note in record["notes"]]
     if any(result["form"] == "adapted" for case in record["cases"] for result in case["results"]):
-        lines.append(("*", "includes the NumPy adapter, as the engine alone can't do this work"))
+        lines.append(("*", "includes the NumPy adapter, as the engine lacks this type"))
     several = len({case["name"] for case in record["cases"]}) > 1
     if summary := record["summary"]:
         lines.append(("native", _comparison(summary, "the fastest peer", several)))

@@ -3,8 +3,7 @@ from collections import Counter
 
 from rich.console import Console
 
-from softmaxkit_cli.jobs.base import Record
-from softmaxkit_cli.jobs.cases import OBSERVED, PARAMETERS
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.terminal import facts
 
 
@@ -18,7 +17,7 @@ def draw(record: Record, console: Console) -> None:
         ("for", f"{' and '.join(record['ops'])} in {', '.join(record['dtypes'])}"),
         ("features", ", ".join(f"{feature} ({count})" for feature, count in counts.items())),
         *(("note", note) for note in record["notes"]),
-        ("next", f"in each case's folder, have your kernel read {PARAMETERS} and write {OBSERVED}"),
+        ("next", f"in each case's folder, have your kernel read {record['parameters']} and write {record['observed']}"),
         ("then", shlex.join(["softmaxkit", "batch", record["jobs"]])),
     ]
     console.print(facts(rows))

@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports import findings
 from softmaxkit_cli.reports.plain import printable
 from softmaxkit_cli.reports.terminal import facts, table

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from softmaxkit.verify.wording import counted, times
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.plain import computation
 
 Fact = tuple[str, str]

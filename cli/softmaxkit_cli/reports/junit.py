@@ -5,7 +5,7 @@ from collections import Counter
 from typing import IO
 from xml.etree import ElementTree
 
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.plain import printable, reason_for
 
 ELEMENTS = {"fail": "failure", "error": "error"}

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 
 from softmaxkit.verify.records import Maps
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports import findings, heat_maps
 from softmaxkit_cli.reports.plain import printable
 

@@ -3,7 +3,7 @@
 import json
 import math
 
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 
 
 def to_json(record: Record) -> str:

@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 0.25
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield lambda share: None
+        yield lambda fraction: None
         return
     shows_from = time.monotonic() + PATIENCE_SECONDS
     with ExitStack() as stack:
@@ -27,6 +27,6 @@ def progress_bar(title: str) -> Iterator[Progress]:
 
             live = rich.progress.Progress(console=console_for(sys.stderr), transient=True, redirect_stdout=False)
             task = stack.enter_context(live).add_task(title, total=1.0)
-            return lambda share: live.update(task, completed=share)
+            return lambda fraction: live.update(task, completed=fraction)
 
-        yield lambda share: bar()(share) if time.monotonic() > shows_from else None
+        yield lambda fraction: bar()(fraction) if time.monotonic() > shows_from else None

@@ -1,6 +1,6 @@
 from rich.console import Console
 
-from softmaxkit_cli.jobs.base import Record
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports import comparison, findings
 from softmaxkit_cli.reports.plain import computation, duration
 from softmaxkit_cli.reports.terminal import facts, table

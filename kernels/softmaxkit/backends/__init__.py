@@ -6,9 +6,10 @@ from typing import NamedTuple, cast
 from softmaxkit import system
 from softmaxkit.backends.protocol import Backend
 from softmaxkit.errors import BackendError
+from softmaxkit.problem import Problem
 
 
-class Entry(NamedTuple):
+class Listing(NamedTuple):
     abilities: str
     install: str = ""
 
@@ -16,13 +17,13 @@ class Entry(NamedTuple):
 ONEDNN_INSTALL = "micromamba create -p DIR -c conda-forge onednn, then set SOFTMAXKIT_ONEDNN=DIR"
 _ADAPTED = "; options through the adapter"
 BACKENDS = {
-    "native": Entry("everything, fused into generated vector code"),
-    "reference": Entry("everything, in float64 NumPy"),
-    "onednn": Entry(f"forward and backward, no f64{_ADAPTED}", ONEDNN_INSTALL),
-    "torch": Entry(f"forward and backward{_ADAPTED}", "pip install torch"),
-    "onnxruntime": Entry(f"forward, and backward as a graph{_ADAPTED}", "pip install onnx onnxruntime"),
-    "jax": Entry(f"forward and backward{_ADAPTED}", "pip install jax"),
-    "cuda": Entry("everything, fused into Triton kernels on an NVIDIA GPU", "pip install torch triton"),
+    "native": Listing("everything, fused into generated vector code"),
+    "reference": Listing("everything, in float64 NumPy"),
+    "onednn": Listing(f"forward and backward, no f64{_ADAPTED}", ONEDNN_INSTALL),
+    "torch": Listing(f"forward and backward{_ADAPTED}", "pip install torch"),
+    "onnxruntime": Listing(f"forward, and backward as a graph{_ADAPTED}", "pip install onnx onnxruntime"),
+    "jax": Listing(f"forward and backward{_ADAPTED}", "pip install jax"),
+    "cuda": Listing("everything, fused into Triton kernels on an NVIDIA GPU", "pip install torch triton"),
 }
 
 
@@ -31,6 +32,12 @@ def load(name: str) -> Backend:
         raise BackendError(f"there is no backend {name!r}: choose from {', '.join(BACKENDS)}")
     try:
         with system.no_fork:
-            return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+            module = importlib.import_module(f"{__name__}.{name}")
     except ImportError as error:
         raise BackendError(f"backend {name} is not installed ({error}): {BACKENDS[name].install}") from error
+    return cast(Backend, getattr(module, "PEER", module))
+
+
+def for_size(backend: Backend, problem: Problem) -> Backend:
+    """Rows of no entries still have a sum. The definition gives it, so that no kernel need allow for them."""
+    return backend if problem.size else load("reference")

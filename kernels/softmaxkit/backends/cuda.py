@@ -1,5 +1,9 @@
-"""Triton kernels as a backend. Arrays are copied to the GPU and back; `softmaxkit.cuda.tensors` copies nothing."""
+"""Triton kernels as a backend. Arrays are copied to the GPU and back; tensors that lie there stay."""
 
+from typing import Any
+
+from softmaxkit.arrays import pytorch
+from softmaxkit.backends import reference
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.cuda import device, transfer
 from softmaxkit.cuda.launch import Launcher
@@ -11,6 +15,7 @@ WORKING_BYTES = 8  # an input that PyTorch can't read as it lies is first copied
 
 version = device.describe
 stages = Stages
+holds = device.holds
 
 
 def prepare(problem: Problem, threads: int | None) -> Kernel:
@@ -24,6 +29,21 @@ def prepare(problem: Problem, threads: int | None) -> Kernel:
         transfer.fetch(problem, tensors["out"], arrays["out"])
 
     return kernel
+
+
+def prepare_on_device(problem: Problem) -> Kernel:
+    """A kernel that takes device tensors in place of arrays."""
+    device.current()
+    if problem.size:
+        return Launcher(problem)
+    definition = reference.prepare(problem, None)
+
+    def through_host(tensors: Any, origin: Shape | None = None) -> None:
+        arrays = {name: pytorch.to_numpy(name, tensor) for name, tensor in tensors.items()}
+        definition(arrays)
+        tensors["out"].copy_(pytorch.from_numpy(arrays["out"]))
+
+    return through_host
 
 
 def grain(problem: Problem) -> Shape:

@@ -7,13 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from softmaxkit.backends import adapter
-from softmaxkit.backends.adapter import WORKING_BYTES, grain, stages
+from softmaxkit.backends.adapter import Peer
 from softmaxkit.backends.recipe import Recipe, Run, compose
 from softmaxkit.dtypes import F64
+from softmaxkit.operations import Op
 from softmaxkit.problem import Arrays
 
-__all__ = ["WORKING_BYTES", "engine", "grain", "prepare", "stages", "version"]
+FORWARD = {
+    "softmax": jax.nn.softmax,
+    "log-softmax": jax.nn.log_softmax,
+    "logsumexp": functools.partial(jax.nn.logsumexp, keepdims=True),
+}
 
 
 def version() -> str:
@@ -22,22 +26,18 @@ def version() -> str:
 
 class _Traced:
     def __init__(self, recipe: Recipe) -> None:
-        self.axis, self.logarithm = recipe.axis, recipe.logarithm
+        self.axis = recipe.axis
         self.multiply, self.tanh = jnp.multiply, jnp.tanh
 
     def affine(self, x: Any, factor: float, addend: Any) -> Any:
         return x * factor if addend is None else x * factor + addend
 
-    def softmax(self, x: Any) -> Any:
-        return (jax.nn.log_softmax if self.logarithm else jax.nn.softmax)(x, self.axis)
+    def forward(self, op: Op, z: Any) -> Any:
+        return FORWARD[op](z, self.axis)
 
-    def softmax_with_sinks(self, x: Any, sinks: Any) -> Any:
-        sinks = jnp.broadcast_to(sinks, jax.lax.slice_in_dim(x, 0, 1, axis=self.axis).shape)
-        return jax.lax.slice_in_dim(self.softmax(jnp.concatenate([x, sinks], self.axis)), 0, -1, axis=self.axis)
-
-    def backward(self, y: Any, dy: Any) -> Any:
+    def backward(self, op: Op, y: Any, dy: Any) -> Any:
         """JAX has no kernel that starts from a saved output, so this is the formula that its autodiff derives."""
-        if self.logarithm:
+        if op == "log-softmax":
             return dy - jnp.exp(y) * dy.sum(self.axis, keepdims=True)
         return y * (dy - (y * dy).sum(self.axis, keepdims=True))
 
@@ -57,7 +57,7 @@ def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
     function, device = _compiled(recipe), jax.devices("cpu")[0]
     with precision():
         tensors = jax.device_put({name: array for name, array in arrays.items() if name != "out"}, device)
-        result = jnp.empty_like(tensors["x"], device=device)
+        result = jnp.empty_like(arrays["out"], device=device)
 
     def run() -> Any:
         nonlocal result
@@ -68,4 +68,4 @@ def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
     return run
 
 
-prepare = functools.partial(adapter.prepare, engine)
+PEER = Peer(engine, version)

@@ -7,11 +7,14 @@ import llvmlite.binding as llvm
 from softmaxkit import dtypes, system
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.dtypes import Array
-from softmaxkit.native import copying, formulas, kernels, target
-from softmaxkit.native.arrangement import Arrangement, arrange, coalesce
+from softmaxkit.jit import copying, target
+from softmaxkit.jit.axes import coalesce
+from softmaxkit.jit.formula import formula_of
+from softmaxkit.native import formulas, kernels
+from softmaxkit.native.arrangement import Arrangement, arrange
 from softmaxkit.native.context import vector_lanes
-from softmaxkit.native.plan import Planner, formula_of, useful_threads
-from softmaxkit.problem import Arrays, Operand, Problem
+from softmaxkit.native.plan import Planner, useful_threads
+from softmaxkit.problem import Arrays, Problem, Strided
 from softmaxkit.sources import Shape, memory_order
 
 WORKING_BYTES = 0
@@ -48,17 +51,17 @@ def _writes_directly(problem: Problem, arrangement: Arrangement) -> bool:
     groups = (arrangement.run_axes, arrangement.thin_axes)
     joined = all(len(coalesce(axes, problem.shape, [out.strides])) <= 1 for axes in groups)
     moving = [axis for axis in problem.order if problem.shape[axis] > 1]
-    return joined and (not moving or memory_order(out)[-1] == moving[-1])
+    return joined and (problem.per_row or not moving or memory_order(out)[-1] == moving[-1])
 
 
 def _through_copy(problem: Problem, threads: int | None) -> Kernel:
-    inner = problem.with_operands(out=Operand.compact(problem.shape, problem.out_dtype, problem.order))
+    inner = problem.with_operands(out=Strided.compact(problem.operands["out"].shape, problem.out_dtype, problem.order))
     kernel = prepare(inner, threads)
 
     def run(arrays: Arrays, origin: Shape | None = None) -> None:
         result = inner.allocate()
         kernel({**arrays, "out": result}, origin)
-        copying.copy(result, arrays["out"].reshape(problem.shape))
+        copying.copy(result, arrays["out"].reshape(result.shape))
 
     return run
 

@@ -2,32 +2,35 @@
 
 import ctypes
 import functools
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from softmaxkit import dtypes
-from softmaxkit.backends import adapter
+from softmaxkit import dtypes, system
 from softmaxkit.backends import onednn_api as api
-from softmaxkit.backends.adapter import WORKING_BYTES, grain, stages
+from softmaxkit.backends.adapter import Peer
 from softmaxkit.backends.onednn_api import Handle
 from softmaxkit.backends.recipe import Recipe, Run, compose
+from softmaxkit.children import PRELOADED, Child
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import BackendError
+from softmaxkit.operations import Op
 from softmaxkit.problem import Arrays
-
-__all__ = ["LAYOUTS", "WORKING_BYTES", "engine", "grain", "prepare", "stages", "version"]
 
 # Values of the enumerations in dnnl_types.h.
 DATA_TYPES = {"f16": 1, "bf16": 2, "f32": 3, "f64": 7}
 LAYOUTS = {"nchw8c": 102, "nchw16c": 78}
 TRAINING, INFERENCE = 64, 96
-SOFTMAX, LOG_SOFTMAX, TANH, LINEAR, ADD, MULTIPLY = 0x30000, 0x30001, 0x21, 0x26, 0x1FFF0, 0x1FFF1
+ALGORITHMS = {"softmax": 0x30000, "log-softmax": 0x30001}
+TANH, LINEAR, ADD, MULTIPLY, SUBTRACT, LARGEST = 0x21, 0x26, 0x1FFF0, 0x1FFF1, 0x1FFF5, 0x2FFF2
 SOURCE, SECOND_SOURCE, RESULT, SOURCE_GRADIENT, RESULT_GRADIENT, SCALE_OF = 1, 2, 17, 129, 145, 4096
 MOST_AXES = 12
 
 
 def version() -> str:
+    if child := _child():
+        return str(child.call(version))
     return "oneDNN " + ".".join(map(str, api.library().dnnl_version()[:3]))
 
 
@@ -56,16 +59,17 @@ def _memory(array: Array, recipe: Recipe | None = None) -> _Memory:
 class _Primitives:
     """Records primitives, each with a buffer of its own."""
 
-    def __init__(self, recipe: Recipe, out: _Memory) -> None:
-        self.recipe, self.out, self.full = recipe, out, out.description
-        self.algorithm = LOG_SOFTMAX if recipe.logarithm else SOFTMAX
+    def __init__(self, recipe: Recipe, x: _Memory, out: _Memory) -> None:
+        self.recipe, self.x, self.out, self.full = recipe, x, out, x.description
         self.steps: list[tuple[Handle, dict[int, _Memory], int]] = []
 
     def describe(self, kind: str, *arguments: Any) -> Handle:
         return Handle("primitive_desc", f"{kind}_primitive_desc_create", api.cpu(), *arguments)
 
-    def add(self, description: Handle, inputs: dict[int, _Memory], role: int = RESULT) -> _Memory:
-        result = _memory(np.empty_like(self.out.array), self.recipe)
+    def add(
+        self, description: Handle, inputs: dict[int, _Memory], role: int = RESULT, like: _Memory | None = None
+    ) -> _Memory:
+        result = _memory(np.empty_like((like or self.x).array), self.recipe)
         self.steps.append((Handle("primitive", "primitive_create", description), inputs | {role: result}, role))
         return result
 
@@ -81,7 +85,9 @@ class _Primitives:
             api.call("primitive_attr_set_scales_mask", attributes, SOURCE, 0)
             inputs[SCALE_OF | SOURCE] = _memory(np.array([factor], np.float32))
         return self.add(
-            self.describe("binary", algorithm, self.full, second.description, self.full, attributes), inputs
+            self.describe("binary", algorithm, first.description, second.description, first.description, attributes),
+            inputs,
+            like=first,
         )
 
     def affine(self, x: _Memory, factor: float, addend: _Memory | None) -> _Memory:
@@ -93,27 +99,35 @@ class _Primitives:
     def tanh(self, x: _Memory) -> _Memory:
         return self.elementwise(TANH, x)
 
-    def forward(self, purpose: int) -> Handle:
-        return self.describe("softmax_forward", purpose, self.algorithm, self.full, self.full, self.recipe.axis, None)
+    def normalising(self, op: Op, purpose: int) -> Handle:
+        return self.describe("softmax_forward", purpose, ALGORITHMS[op], self.full, self.full, self.recipe.axis, None)
 
-    def softmax(self, x: _Memory) -> _Memory:
-        return self.add(self.forward(INFERENCE), {SOURCE: x})
+    def largest(self, x: _Memory) -> _Memory:
+        if x.array.shape == self.out.array.shape:
+            return x
+        arguments = LARGEST, self.full, self.out.description, ctypes.c_float(0), ctypes.c_float(0), None
+        return self.add(self.describe("reduction", *arguments), {SOURCE: x}, like=self.out)
 
-    def softmax_with_sinks(self, x: _Memory, sinks: _Memory) -> _Memory:
-        raise api.Unimplemented
+    def forward(self, op: Op, z: _Memory) -> _Memory:
+        if op == "logsumexp":  # it has no such primitive
+            return self.binary(SUBTRACT, self.largest(z), self.largest(self.forward("log-softmax", z)))
+        return self.add(self.normalising(op, INFERENCE), {SOURCE: z})
 
-    def backward(self, y: _Memory, dy: _Memory) -> _Memory:
-        arguments = self.algorithm, self.full, self.full, self.full, self.recipe.axis, self.forward(TRAINING), None
+    def backward(self, op: Op, y: _Memory, dy: _Memory) -> _Memory:
+        hint = self.normalising(op, TRAINING)
+        arguments = ALGORITHMS[op], self.full, self.full, self.full, self.recipe.axis, hint, None
         return self.add(
             self.describe("softmax_backward", *arguments), {RESULT: y, RESULT_GRADIENT: dy}, SOURCE_GRADIENT
         )
 
 
 def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
+    if child := _child():
+        return _run_apart(child, recipe, arrays, threads)
     api.use_threads(threads)
     try:
         tensors = {name: _memory(array, recipe) for name, array in arrays.items()}
-        primitives = _Primitives(recipe, tensors["out"])
+        primitives = _Primitives(recipe, tensors["x"], tensors["out"])
         compose(recipe, primitives, tensors)
     except api.Unimplemented as error:
         dtype = dtypes.name_of(arrays["x"].dtype)
@@ -132,9 +146,34 @@ def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
     return run
 
 
+@functools.cache
+def _child() -> "Child | None":
+    """A process that loads oneDNN before NumPy, if this one's C++ runtime is too old for it."""
+    try:
+        api.library()
+    except api.OldRuntimeError:
+        if os.environ.get(PRELOADED) == api.location():
+            raise
+        return Child("oneDNN", preload=api.location())
+    return None
+
+
+system.after_fork(_child.cache_clear)
+
+
+def _run_apart(child: Child, recipe: Recipe, arrays: Arrays, threads: int) -> Run:
+    """Runs at once, since the caller must learn now of work that oneDNN refuses."""
+    result: Array = child.call(_run_once, recipe, arrays, threads)
+    return lambda: result
+
+
+def _run_once(recipe: Recipe, arrays: Arrays, threads: int) -> Array:
+    return engine(recipe, arrays, threads)()
+
+
 def _arguments(memories: dict[int, _Memory]) -> Any:
     listed = [api.Argument(role, memory.handle._as_parameter_) for role, memory in memories.items()]
     return (api.Argument * len(listed))(*listed)
 
 
-prepare = functools.partial(adapter.prepare, engine)
+PEER = Peer(engine, version, tuple(LAYOUTS))

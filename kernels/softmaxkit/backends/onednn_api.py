@@ -19,22 +19,31 @@ class Unimplemented(BackendError):
     """oneDNN has no kernel for what was described."""
 
 
+class OldRuntimeError(BackendError):
+    """This process has loaded an older C++ runtime than oneDNN needs."""
+
+
 class Argument(ctypes.Structure):
     _fields_ = (("role", ctypes.c_int), ("memory", ctypes.c_void_p))
 
 
-@cache
-def library() -> Any:
+def location() -> str:
     name, chosen = system.library_name("dnnl", 3), os.environ.get("SOFTMAXKIT_ONEDNN")
     prefixes = [Path(prefix) for prefix in (chosen, os.environ.get("CONDA_PREFIX"), sys.prefix) if prefix]
     folders = prefixes[:1] if chosen else [*prefixes, Path(sys.prefix, "onednn")]
     found = (path for folder in folders for path in (folder, folder / name, folder / "lib" / name) if path.is_file())
+    return str(next(found, chosen or name))
+
+
+@cache
+def library() -> Any:
     try:
-        loaded = system.load_library(str(next(found, chosen or name)))
+        loaded = ctypes.CDLL(location())
     except OSError as error:
-        raise BackendError(f"backend onednn needs oneDNN 3 ({error}): {ONEDNN_INSTALL}") from error
+        kind = OldRuntimeError if "CXXABI_" in str(error) or "GLIBCXX_" in str(error) else BackendError
+        raise kind(f"backend onednn needs oneDNN 3 ({error}): {ONEDNN_INSTALL}") from error
     if not hasattr(loaded, "dnnl_softmax_forward_primitive_desc_create"):
-        raise BackendError(f"backend onednn needs oneDNN 3, and {chosen or name} is something else: {ONEDNN_INSTALL}")
+        raise BackendError(f"backend onednn needs oneDNN 3, and {location()} is something else: {ONEDNN_INSTALL}")
     loaded.dnnl_version.restype = ctypes.POINTER(ctypes.c_int)
     return loaded
 
@@ -67,6 +76,5 @@ def cpu() -> Handle:
 
 def use_threads(threads: int) -> None:
     """For the calling thread. Builds without OpenMP choose for themselves."""
-    system.adopt_thread(library())
     if hasattr(library(), "omp_set_num_threads"):
         library().omp_set_num_threads(threads)

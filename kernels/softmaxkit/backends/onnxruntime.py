@@ -8,14 +8,13 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from softmaxkit.backends import adapter
-from softmaxkit.backends.adapter import WORKING_BYTES, grain, stages
+from softmaxkit.backends.adapter import Peer
 from softmaxkit.backends.recipe import Recipe, Run, compose
 from softmaxkit.dtypes import F32, Array, DType
+from softmaxkit.operations import Op
 from softmaxkit.problem import Arrays
 from softmaxkit.sources import Shape
 
-__all__ = ["WORKING_BYTES", "engine", "grain", "prepare", "stages", "version"]
 OPSET, IR_VERSION = 18, 9
 
 
@@ -24,8 +23,8 @@ def version() -> str:
 
 
 class _Graph:
-    def __init__(self, recipe: Recipe, shape: Shape, dtype: DType) -> None:
-        self.axis, self.logarithm, self.shape, self.dtype = recipe.axis, recipe.logarithm, shape, dtype
+    def __init__(self, recipe: Recipe, dtype: DType) -> None:
+        self.axis, self.dtype = recipe.axis, dtype
         self.nodes: list[Any] = []
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
@@ -48,27 +47,24 @@ class _Graph:
     def tanh(self, x: str) -> str:
         return self.node("Tanh", x)
 
-    def softmax(self, x: str) -> str:
-        return self.node("LogSoftmax" if self.logarithm else "Softmax", x, axis=self.axis)
+    def forward(self, op: Op, z: str) -> str:
+        if op == "logsumexp":
+            return self.node("ReduceLogSumExp", z, self.constant([self.axis]))
+        return self.node({"softmax": "Softmax", "log-softmax": "LogSoftmax"}[op], z, axis=self.axis)
 
-    def softmax_with_sinks(self, x: str, sinks: str) -> str:
-        rows = self.constant([1 if axis == self.axis else length for axis, length in enumerate(self.shape)])
-        longer = self.softmax(self.node("Concat", x, self.node("Expand", sinks, rows), axis=self.axis))
-        return self.node("Slice", longer, self.constant([0]), self.constant([-1]), self.constant([self.axis]))
-
-    def backward(self, y: str, dy: str) -> str:
+    def backward(self, op: Op, y: str, dy: str) -> str:
         """Only the training build has a gradient operator, so this is the formula in standard ones."""
-        total = self.node("ReduceSum", dy if self.logarithm else self.multiply(y, dy), self.constant([self.axis]))
-        if self.logarithm:
-            return self.node("Sub", dy, self.multiply(self.node("Exp", y), total))
-        return self.multiply(y, self.node("Sub", dy, total))
+        axes = self.constant([self.axis])
+        if op == "log-softmax":
+            return self.node("Sub", dy, self.multiply(self.node("Exp", y), self.node("ReduceSum", dy, axes)))
+        return self.multiply(y, self.node("Sub", dy, self.node("ReduceSum", self.multiply(y, dy), axes)))
 
 
 @functools.lru_cache(8)
 def _session(recipe: Recipe, shapes: tuple[tuple[str, Shape], ...], dtype: DType, threads: int) -> Any:
     """The CPU provider has no 16-bit softmax, so those are cast, as its own optimiser does for f16."""
     working, element = F32 if dtype.itemsize == 2 else dtype, helper.np_dtype_to_tensor_dtype(dtype)
-    graph = _Graph(recipe, dict(shapes)["x"], working)
+    graph = _Graph(recipe, working)
     result = compose(recipe, graph, {name: graph.cast(name, dtype, working) for name, _ in shapes if name != "out"})
     graph.cast(result, working, dtype)
     graph.nodes[-1].output[0] = "out"
@@ -99,4 +95,4 @@ def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
     return run
 
 
-prepare = functools.partial(adapter.prepare, engine)
+PEER = Peer(engine, version)

@@ -1,4 +1,4 @@
-"""What a backend must offer. Each backend module has these names at its top level."""
+"""What a backend must offer. Its module has these names, or a `PEER` that has them."""
 
 from collections.abc import Callable
 from typing import Protocol

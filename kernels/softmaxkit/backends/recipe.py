@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
 from softmaxkit.dtypes import Array
+from softmaxkit.operations import OPERATIONS, Op
 from softmaxkit.options import Layout
 from softmaxkit.problem import Arrays
 
@@ -12,9 +13,9 @@ Run = Callable[[], Array]  # returns the result, which is `out` if the engine ca
 
 
 class Recipe(NamedTuple):
-    """Its tensors are C-ordered, of one dtype and rank: x, and maybe dy, addend, keep, sinks and add_to."""
+    """Its tensors are C-ordered, of one dtype and rank: x, and maybe dy, addend and add_to."""
 
-    logarithm: bool
+    op: Op
     axis: int
     takes_logits: bool = True
     factor: float = 1.0  # of x or, with a cap, of tanh(x * inner_factor)
@@ -23,35 +24,35 @@ class Recipe(NamedTuple):
     channels: int | None = None
 
 
-class Operations(Protocol[Node]):
-    """What an engine supplies. Second operands broadcast."""
+class Steps(Protocol[Node]):
+    """What an engine supplies. Second operands broadcast, and a result for each row keeps its axis."""
 
     def affine(self, x: Node, factor: float, addend: Node | None) -> Node: ...
     def multiply(self, first: Node, second: Node) -> Node: ...
     def tanh(self, x: Node) -> Node: ...
-    def softmax(self, x: Node) -> Node: ...
-    def softmax_with_sinks(self, x: Node, sinks: Node) -> Node: ...
-    def backward(self, y: Node, dy: Node) -> Node: ...
+    def forward(self, op: Op, z: Node) -> Node: ...
+    def backward(self, op: Op, y: Node, dy: Node) -> Node: ...
 
 
 # Prepares to run a recipe on these very arrays, with that many threads. Raises BackendError if it can't.
 Engine = Callable[[Recipe, Arrays, int], Run]
 
 
-def compose(recipe: Recipe, engine: Operations[Node], tensors: Mapping[str, Node]) -> Node:
+def compose(recipe: Recipe, engine: Steps[Node], tensors: Mapping[str, Node]) -> Node:
     def affine(x: Node, factor: float, addend: Node | None = None) -> Node:
         return x if factor == 1 and addend is None else engine.affine(x, factor, addend)
 
-    y = capped = tensors["x"]
+    y = capped = z = tensors["x"]
     if recipe.takes_logits:
         if recipe.inner_factor is not None:
             capped = engine.tanh(affine(capped, recipe.inner_factor))
         z = affine(capped, recipe.factor, tensors.get("addend"))
-        y = engine.softmax_with_sinks(z, tensors["sinks"]) if "sinks" in tensors else engine.softmax(z)
     if "dy" not in tensors:
-        return y
-    dy = engine.multiply(tensors["dy"], tensors["keep"]) if "keep" in tensors else tensors["dy"]
-    dz = engine.backward(y, dy)
+        return engine.forward(recipe.op, z)
+    if OPERATIONS[recipe.op].from_output:
+        dz = engine.backward(recipe.op, engine.forward(recipe.op, z) if recipe.takes_logits else y, tensors["dy"])
+    else:
+        dz = engine.multiply(engine.forward("softmax", z), tensors["dy"])
     if recipe.inner_factor is not None:
         dz = affine(engine.multiply(engine.multiply(dz, capped), capped), -1.0, dz)  # times 1 - tanh^2
     slope = recipe.factor * (1.0 if recipe.inner_factor is None else recipe.inner_factor)

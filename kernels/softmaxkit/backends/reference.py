@@ -42,17 +42,29 @@ class _Reached(Exception):
         self.partial = partial
 
 
+def _reductions_of(problem: Problem) -> list[np.ufunc]:
+    """Found by a trial on one entry."""
+    arrays = {name: np.zeros((1,) * len(problem.shape), operand.dtype) for name, operand in problem.operands.items()}
+    found: list[np.ufunc] = []
+
+    def over_rows(combine: np.ufunc, values: Array) -> Array:
+        found.append(combine)
+        return values
+
+    reference.evaluate(problem.tile(arrays), arrays, (0,) * len(problem.shape), over_rows)
+    return found
+
+
 class _Stages:
     """Replays the definition on each tile, with the totals of the reductions that are already known."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        first: list[np.ufunc] = [np.maximum, np.add, np.add] if problem.takes_logits else [np.add]
-        self.combiners = first + [np.add] * problem.backward
+        self.combiners = _reductions_of(problem)
         self.count = len(self.combiners)
 
     def start(self) -> Array:
-        identities = tuple(-np.inf if combine is np.maximum else 0.0 for combine in self.combiners)
+        identities = tuple(map(reference.identity_of, self.combiners))
         identity = np.array(identities, [(str(stage), np.float64) for stage in range(self.count)])
         return np.full(self.problem.row_shape, identity)
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from softmaxkit import dtypes
 from softmaxkit.cuda import device
-from softmaxkit.cuda.device import Block, inline
+from softmaxkit.cuda.device import Lanes, inline
 
 INTERPRETED = tl.constexpr(device.INTERPRETED)
 
@@ -34,7 +34,7 @@ def fp8_fact(name: str, field: str) -> Any:
 
 
 @inline
-def widened(stored: Block, fp8: tl.constexpr, compute: tl.constexpr) -> Block:
+def widened(stored: Lanes, fp8: tl.constexpr, compute: tl.constexpr) -> Lanes:
     if fp8 != "":
         return _from_fp8(stored.to(tl.int32), fp8).to(compute)
     if stored.dtype.is_bf16():
@@ -44,7 +44,7 @@ def widened(stored: Block, fp8: tl.constexpr, compute: tl.constexpr) -> Block:
 
 
 @inline
-def narrowed(value: Block, dtype: tl.constexpr) -> Block:
+def narrowed(value: Lanes, dtype: tl.constexpr) -> Lanes:
     """To nearest, ties to even."""
     if INTERPRETED and dtype.is_bf16():  # the interpreter's own conversion truncates
         bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
@@ -54,7 +54,7 @@ def narrowed(value: Block, dtype: tl.constexpr) -> Block:
 
 
 @inline
-def _from_fp8(bits: Block, name: tl.constexpr) -> Block:
+def _from_fp8(bits: Lanes, name: tl.constexpr) -> Lanes:
     """From the bits, since NVIDIA converts only two of the four formats, and those only on recent GPUs."""
     size = bits & 0x7F
     value = (size << fp8_fact(name, "shift")).to(tl.float32, bitcast=True) * fp8_fact(name, "factor")

@@ -15,7 +15,7 @@ import triton.language as tl
 from softmaxkit.errors import BackendError
 
 Tensor = Any  # a torch.Tensor
-Block: TypeAlias = tl.tensor  # a value inside a kernel, or a tuple of them
+Lanes: TypeAlias = tl.tensor  # a value inside a kernel, or a tuple of them
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 OLDEST_CAPABILITY = (8, 0)  # Triton's own limit
@@ -60,13 +60,13 @@ def holds(value: object) -> bool:
     return isinstance(value, torch.Tensor) and bool(value.is_cuda or (INTERPRETED and value.is_cpu))
 
 
-def inline(function: Callable[..., Block]) -> Callable[..., Block]:
+def inline(function: Callable[..., Lanes]) -> Callable[..., Lanes]:
     """`triton.jit` for a function that kernels call.
 
     The interpreter would patch the whole language again on each call, which takes longer than the work.
     """
     jitted = triton.jit(function)
-    result: Callable[..., Block] = jitted.rewrite() if INTERPRETED else jitted
+    result: Callable[..., Lanes] = jitted.rewrite() if INTERPRETED else jitted
     return result
 
 

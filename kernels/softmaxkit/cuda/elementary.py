@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from softmaxkit.cuda.conversions import INTERPRETED
-from softmaxkit.cuda.device import Block, inline
-from softmaxkit.native import elementary as shared
+from softmaxkit.cuda.device import Lanes, inline
+from softmaxkit.jit import elementary as shared
 
 LOG2_E, LN_2 = tl.constexpr(shared.LOG2_E), tl.constexpr(shared.LN_2)
 INFINITY = tl.constexpr(math.inf)
@@ -48,38 +48,38 @@ def fact(dtype: Any, name: str) -> Any:
 
 
 @inline
-def like(value: Block, number: tl.constexpr) -> Block:
+def like(value: Lanes, number: tl.constexpr) -> Lanes:
     """Triton would round a bare number to f32 wherever it is passed to a function."""
     return tl.full(value.shape, number, value.dtype)
 
 
 @inline
-def fma(first: Block, second: Block, addend: Block) -> Block:
+def fma(first: Lanes, second: Lanes, addend: Lanes) -> Lanes:
     if INTERPRETED and addend.dtype.is_fp32():  # before Triton 3.9, the interpreter's rounds twice
         return (first.to(tl.float64) * second.to(tl.float64) + addend.to(tl.float64)).to(tl.float32)
     return tl.fma(first, second, addend)
 
 
 @inline
-def at_least(value: Block, floor: Block) -> Block:
+def at_least(value: Lanes, floor: Lanes) -> Lanes:
     return tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
 
 
 @inline
-def saturated(value: Block) -> Block:
+def saturated(value: Lanes) -> Lanes:
     largest = like(value, fact(value.dtype, "largest"))
     return tl.minimum(at_least(value, -largest), largest, propagate_nan=tl.PropagateNan.ALL)
 
 
 @inline
-def divide(dividend: Block, divisor: Block) -> Block:
+def divide(dividend: Lanes, divisor: Lanes) -> Lanes:
     """Correctly rounded, which `/` is only for f64."""
     # One expression, since Triton also compiles what follows an early return.
     return dividend / divisor if divisor.dtype.is_fp64() else tl.div_rn(dividend, divisor)
 
 
 @inline
-def shifted_exp(z: Block, top: Block, precise: tl.constexpr) -> Block:
+def shifted_exp(z: Lanes, top: Lanes, precise: tl.constexpr) -> Lanes:
     """exp(z) times a factor that depends only on `top`, which z must not be far above.
 
     A precise one takes `top` off in the exponent, as rounding z - top costs up to 32 eps. The factors of
@@ -95,34 +95,34 @@ def shifted_exp(z: Block, top: Block, precise: tl.constexpr) -> Block:
 
 
 @inline
-def bounded_exp(z: Block, precise: tl.constexpr) -> Block:
+def bounded_exp(z: Lanes, precise: tl.constexpr) -> Lanes:
     """`shifted_exp` around 0 for any z: too large a z gives infinity."""
     ceiling = like(z, (fact(z.dtype, "exponent_bias") + 1 - HEADROOM) * LN_2)
     return shifted_exp(tl.where(z > ceiling, ceiling, z), tl.zeros((1, 1), z.dtype), precise)
 
 
 @inline
-def log1p(rest: Block) -> Block:
+def log1p(rest: Lanes) -> Lanes:
     """For rest >= 0. The second term gives back what rounding 1 + rest lost."""
     total = 1.0 + rest
     return tl.log(total) + (rest - (total - 1.0)) / total
 
 
 @inline
-def tanh(u: Block) -> Block:
+def tanh(u: Lanes) -> Lanes:
     _, less_one = _decay(u)
     size = _quotient(-less_one, less_one + 2.0)
     return tl.where(u < 0, -size, size)
 
 
 @inline
-def squared_sech(u: Block) -> Block:
+def squared_sech(u: Lanes) -> Lanes:
     decay, less_one = _decay(u)
     return _quotient(decay * 4.0, (less_one + 2.0) * (less_one + 2.0))
 
 
 @inline
-def _quotient(dividend: Block, divisor: Block) -> Block:
+def _quotient(dividend: Lanes, divisor: Lanes) -> Lanes:
     """For a divisor from 1 to 4. One step of refinement does what `divide` does with a branch for each entry."""
     inverse = 1.0 / divisor
     estimate = dividend * inverse
@@ -130,7 +130,7 @@ def _quotient(dividend: Block, divisor: Block) -> Block:
 
 
 @inline
-def _decay(u: Block) -> Block:
+def _decay(u: Lanes) -> Lanes:
     """exp(-2|u|), and that less 1, each to full relative precision."""
     power, remainder = _split(tl.abs(u) * -2.0, like(u, fact(u.dtype, "exponent_bias")))
     less_one = fma(remainder * remainder, _polynomial(remainder, "exp_tail"), remainder)
@@ -138,7 +138,7 @@ def _decay(u: Block) -> Block:
 
 
 @inline
-def _split(z: Block, exponent: Block) -> Block:
+def _split(z: Lanes, exponent: Lanes) -> Lanes:
     """A power of two and r, whose power * exp(r) is exp(z) * 2 ** (exponent - bias), or 0 where that underflows."""
     z = at_least(z, exponent * like(exponent, -LN_2))
     rounder = tl.broadcast_to(exponent + fact(z.dtype, "rounder"), z.shape)
@@ -155,7 +155,7 @@ def _split(z: Block, exponent: Block) -> Block:
 
 
 @inline
-def _polynomial(point: Block, name: tl.constexpr) -> Block:
+def _polynomial(point: Lanes, name: tl.constexpr) -> Lanes:
     value = like(point, fact(point.dtype, name)[0])
     for position in tl.static_range(1, len(fact(point.dtype, name))):
         value = fma(value, point, like(point, fact(point.dtype, name)[position]))

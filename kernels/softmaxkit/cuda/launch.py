@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
-from softmaxkit import dtypes
+from softmaxkit.arrays.pytorch import TORCH_DTYPES
 from softmaxkit.cuda import device
+from softmaxkit.cuda.configuration import RAMPS, Job, Operands, Totals
 from softmaxkit.cuda.device import Tensor
 from softmaxkit.cuda.kernels import Numbers, softmax_kernel
 from softmaxkit.cuda.plan import VECTOR_BYTES, Plan, plan
-from softmaxkit.cuda.transfer import TORCH_DTYPES
-from softmaxkit.cuda.variant import RAMPS, Job, Operands, Totals
-from softmaxkit.native.plan import float_fields
+from softmaxkit.jit.formula import float_fields
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
 
@@ -27,7 +26,7 @@ class Launcher:
         floats, layout = float_fields(problem), self.plan
         self._fixed = (*(floats[name] for name in Numbers._fields), layout.rows, layout.steps)
         self._starts = self._starts_at((0,) * len(problem.shape))
-        self._bytewise = [name for name, fp8 in zip(Operands._fields, layout.variant.bytewise, strict=True) if fp8]
+        self._bytewise = [name for name, fp8 in zip(Operands._fields, layout.fixed.bytewise, strict=True) if fp8]
         self._runners: dict[object, Any] = {}
 
     def __call__(self, tensors: Tensors, origin: Shape | None = None) -> None:
@@ -37,8 +36,8 @@ class Launcher:
 
     def records(self, parts: int, where: Any) -> Tensor:
         """Room for the totals of `parts` parts of every row. Each call has its own, so streams may overlap."""
-        shape = (parts, len(Totals._fields), self.plan.programs * self.plan.variant.rows)
-        return torch.empty(shape, dtype=TORCH_DTYPES[dtypes.name_of(self.problem.compute_dtype)], device=where)
+        shape = (parts, len(Totals._fields), self.plan.programs * self.plan.fixed.rows)
+        return torch.empty(shape, dtype=TORCH_DTYPES[self.problem.compute_dtype], device=where)
 
     def start(
         self, job: Job, tensors: Tensors, records: tuple[Tensor, ...], origin: Shape | None, parts: int | None = None
@@ -59,7 +58,7 @@ class Launcher:
 
     def compile(self, job: Job) -> Any:
         """The job's machine code for aligned tensors, which Triton then has in its cache. Runs nothing."""
-        kinds = {name: TORCH_DTYPES[dtypes.name_of(operand.dtype)] for name, operand in self.problem.operands.items()}
+        kinds = {name: TORCH_DTYPES[operand.dtype] for name, operand in self.problem.operands.items()}
         tensors = {name: torch.empty(0, dtype=dtype) for name, dtype in kinds.items()}
         records = (self.records(0, "cpu"),) * {"reduce": 1, "apply": 1, "merge": 2}.get(job, 0)
         return self._compile(job, self._arguments(job, tensors, records, None, None))
@@ -82,4 +81,4 @@ class Launcher:
             tensors = {**tensors, **{name: tensors[name].view(torch.uint8) for name in self._bytewise}}
         starts, layout = self._starts_at(origin) if origin else self._starts, self.plan
         counts = (parts or layout.parts, layout.part_patches, layout.patches)
-        return (Operands(**tensors), records, *starts, *self._fixed, *counts, job, layout.variant)
+        return (Operands(**tensors), records, *starts, *self._fixed, *counts, job, layout.fixed)

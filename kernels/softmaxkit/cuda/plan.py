@@ -6,10 +6,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from softmaxkit import dtypes
-from softmaxkit.cuda.variant import RAMPS, Count, Job, Operands, Span, Variant
-from softmaxkit.native.arrangement import coalesce, extent, strides_of
-from softmaxkit.native.plan import formula_of
-from softmaxkit.native.variant import Pattern, ramp_name
+from softmaxkit.cuda.configuration import RAMPS, Configuration, Count, Job, Operands, Walk
+from softmaxkit.jit.axes import Pattern, coalesce, extent, ramp_name, strides_of
+from softmaxkit.jit.formula import formula_of
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
 
@@ -43,9 +42,9 @@ LARGEST_NARROW = 1 << 30  # leaves 32-bit indices room for padding
 class Plan(NamedTuple):
     pattern: Pattern
     jobs: tuple[Job, ...]
-    variant: Variant
-    rows: Span
-    steps: Span
+    fixed: Configuration
+    rows: Walk
+    steps: Walk
     programs: int  # for each part
     parts: int
     part_patches: int
@@ -70,10 +69,10 @@ class _Axes:
     def length(self) -> int:
         return self.padded * math.prod(self.extents[1:])
 
-    def span(self) -> Span:
+    def span(self) -> Walk:
         walked = Operands(**{name: self._counts(name) for name in Operands._fields if name in self.strides})
         ramps = tuple(self._counts(ramp_name(name)) for name in RAMPS)
-        return Span(tuple(map(_count, self.extents)), _count(self.padded), walked, ramps)
+        return Walk(tuple(map(_count, self.extents)), _count(self.padded), walked, ramps)
 
     def _counts(self, name: str) -> tuple[Count, ...]:
         strides = self.strides.get(name)
@@ -93,7 +92,7 @@ def plan(problem: Problem, staged: bool = False) -> Plan:
     wanted = _covering(SPLIT_PROGRAMS, programs) if programs < FEW_PROGRAMS else 1
     part_patches = _covering(patches, min(wanted, max(1, THRESHOLDS[pattern].least // patch_rows)))
     parts = _covering(patches, part_patches)
-    variant = Variant(
+    fixed = Configuration(
         formula=formula_of(problem),
         rows=patch_rows,
         steps=patch_steps,
@@ -109,7 +108,7 @@ def plan(problem: Problem, staged: bool = False) -> Plan:
     )
     jobs: tuple[Job, ...] = ("reduce", "apply") if staged or parts > 1 else ("online" if patches > 1 else "resident",)
     warps = min(MOST_WARPS, max(1, patch_rows * patch_steps * held // (WARP * THREAD_REGISTERS[pattern])))
-    return Plan(pattern, jobs, variant, rows.span(), steps.span(), programs, parts, part_patches, patches, warps)
+    return Plan(pattern, jobs, fixed, rows.span(), steps.span(), programs, parts, part_patches, patches, warps)
 
 
 def _element_strides(problem: Problem) -> dict[str, Shape]:
@@ -126,8 +125,10 @@ def _pattern(problem: Problem, steps: _Axes) -> Pattern:
 
 def _widest_item(problem: Problem, along: _Axes) -> int:
     """Every operand gets the vector of the widest, or Triton would move values between threads to match them."""
-    walked = [name for name in problem.operands if name in along.strides and name not in ("lengths", "sinks")]
-    return max(problem.operands[name].dtype.itemsize for name in walked)
+    walked = [
+        name for name in problem.operands if name in along.strides and problem.operands[name].shape != problem.row_shape
+    ]
+    return max(problem.operands[name].dtype.itemsize for name in ("x", *walked))
 
 
 def _registers_per_entry(problem: Problem) -> int:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from softmaxkit.arrays import pytorch
 from softmaxkit.cuda import device, transfer
+from softmaxkit.cuda.configuration import Totals
 from softmaxkit.cuda.device import Tensor
 from softmaxkit.cuda.launch import Launcher
 from softmaxkit.cuda.plan import plan
-from softmaxkit.cuda.variant import Totals
 from softmaxkit.dtypes import Array
 from softmaxkit.problem import Arrays, Problem
 from softmaxkit.sources import Shape
@@ -35,7 +36,7 @@ class Stages:
         def merge() -> None:
             merged = self._send(launcher, totals)
             launcher.start("merge", tensors, (parts, merged), origin)
-            fields, places = transfer.to_host(merged)[0], _places(launcher)
+            fields, places = pytorch.to_numpy("totals", merged)[0], _places(launcher)
             for name, values in zip(Totals._fields, fields, strict=True):
                 totals[name] = values[places]
 
@@ -59,7 +60,7 @@ class Stages:
         fields, places = np.zeros(shape, self.problem.compute_dtype), _places(launcher)
         for name, values in zip(Totals._fields, fields[0], strict=True):
             values[places] = totals[name]
-        return transfer.to_device(fields, self.where).view(shape)
+        return pytorch.copied_to(self.where, fields)
 
 
 def _places(launcher: Launcher) -> Array:

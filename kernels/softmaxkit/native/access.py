@@ -6,9 +6,11 @@ A patch is one vector of `steps` x `rows` lanes, with rows fastest.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from softmaxkit.native.builder import VOID, Type, Value, Variable, clamp, concatenate, intrinsic, select
+from softmaxkit.jit.builder import VOID, Type, Value, Variable, clamp, concatenate, intrinsic, select
+from softmaxkit.jit.shuffles import transpose_squares
+from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native.context import Context
-from softmaxkit.native.variant import LINE_BYTES, STEPS
+from softmaxkit.native.variant import STEPS
 
 
 class Extent(NamedTuple):
@@ -188,17 +190,3 @@ def prefetch(address: Value, writing: bool) -> None:
     """A hint only: it can't fault, wherever it points."""
     settings = (address.code.value(number, Type("i32")) for number in (writing, 3, 1))
     address.code.call(VOID, "llvm.prefetch.p0", address, *settings)
-
-
-def transpose_squares(vectors: list[Value]) -> list[Value]:
-    """Transpose the 4 x 4 square in each group of four lanes, with shuffles that stay within 128 bits."""
-    lanes = vectors[0].lanes
-
-    def mix(first: Value, second: Value, picks: tuple[int, ...]) -> Value:
-        indices = [group + pick % 4 + lanes * (pick // 4) for group in range(0, lanes, 4) for pick in picks]
-        return first.shuffle(indices, second)
-
-    pairs = [
-        [mix(vectors[pair], vectors[pair + 1], picks) for pair in (0, 2)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
-    ]
-    return [mix(upper, lower, picks) for upper, lower in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]

@@ -1,15 +1,11 @@
 """Chooses a problem's memory pattern and blocks. These fix the order of every sum, so tiles inherit them."""
 
-import math
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from softmaxkit.native.rows import patch_steps
-from softmaxkit.native.variant import Pattern, ramp_name
+from softmaxkit.jit.axes import Pattern, coalesce, extent, strides_of
+from softmaxkit.native.patterns.rows import patch_steps
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
-
-Strides = dict[str, Shape]
 
 MOST_INTERLEAVED = 15
 # Patches that repay the fixed cost of interleaved rows, where columns would fill half a vector or less, and more.
@@ -25,28 +21,6 @@ class Arrangement(NamedTuple):
     thin_axes: Shape  # axes inside the run, whose rows interleave
     block: int  # steps
     grain: Shape  # the shape of a block, across all rows that interleave
-
-
-def strides_of(problem: Problem) -> Strides:
-    """Of everything that a kernel walks. A saved output already has its bias and sinks in it."""
-    unused = () if problem.takes_logits else ("bias", "sinks")
-    strides = {name: operand.strides for name, operand in problem.operands.items() if name not in unused}
-    return strides | {ramp_name(name): ramp.steps for name, ramp in problem.ramps.items()}
-
-
-def coalesce(axes: Iterable[int], shape: Shape, strides: Iterable[Shape]) -> list[Shape]:
-    """`axes` in groups that each act as one axis for all of `strides`."""
-    walkers, groups = list(strides), list[Shape]()
-    for axis in axes:
-        if groups and all(own[groups[-1][-1]] == own[axis] * shape[axis] for own in walkers):
-            groups[-1] += (axis,)
-        else:
-            groups.append((axis,))
-    return groups
-
-
-def extent(axes: Sequence[int], shape: Shape) -> int:
-    return math.prod(shape[axis] for axis in axes)
 
 
 def arrange(problem: Problem, lanes: int) -> Arrangement:

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from softmaxkit.jit.builder import INDEX, POINTER, Function, Term, Type, Value, minimum, select
+from softmaxkit.jit.conversions import ELEMENTS
+from softmaxkit.jit.elementary import Elementary
+from softmaxkit.jit.formula import FLOAT_FIELDS
+from softmaxkit.jit.pool import CALL_FIELDS
+from softmaxkit.jit.reductions import Reduction
+from softmaxkit.jit.target import Target
 from softmaxkit.native import formulas
-from softmaxkit.native.builder import INDEX, POINTER, Function, Term, Type, Value, minimum, select
-from softmaxkit.native.conversions import ELEMENTS
-from softmaxkit.native.elementary import Elementary
-from softmaxkit.native.reductions import Reduction
-from softmaxkit.native.target import Target
-from softmaxkit.native.variant import CALL_FIELDS, FIELD_BYTES, FLOAT_FIELDS, STATE_BYTES, Variant
+from softmaxkit.native.variant import FIELD_BYTES, STATE_BYTES, Variant
 
 Cursor = dict[str, Value]  # where each walker stands
 
@@ -31,7 +33,7 @@ class Unit(NamedTuple):
     stash: Value
 
 
-class Duty(NamedTuple):
+class Turn(NamedTuple):
     """One pass over one unit."""
 
     number: int
@@ -71,11 +73,11 @@ class Context:
                 self._loaded[name] = value.cast(self.element) if type.is_float else value
         return self._loaded[name]
 
-    def is_last(self, duty: Duty) -> bool:
-        return duty.number == len(self.passes) - 1
+    def is_last(self, turn: Turn) -> bool:
+        return turn.number == len(self.passes) - 1
 
-    def reductions(self, duty: Duty) -> dict[str, Reduction]:
-        return self.passes[duty.number].reductions
+    def reductions(self, turn: Turn) -> dict[str, Reduction]:
+        return self.passes[turn.number].reductions
 
     def strides(self, name: str) -> tuple[Value, Value]:
         """A walker's strides along a row and across rows."""
@@ -128,11 +130,11 @@ class Context:
         assert offset < STATE_BYTES
         return unit.state + (self.code.value(row) * self.size + offset)
 
-    def record(self, duty: Duty, name: str, block: Block, row: Term, partial: Value) -> None:
+    def record(self, turn: Turn, name: str, block: Block, row: Term, partial: Value) -> None:
         """Merge a block's result for some rows into their totals."""
-        total = self.field(duty.unit, name, row)
+        total = self.field(turn.unit, name, row)
         if self.variant.blocked and not self.variant.staged:
-            reduction, carry = self.reductions(duty)[name], self.field(duty.unit, f"{name} carry", row)
+            reduction, carry = self.reductions(turn)[name], self.field(turn.unit, f"{name} carry", row)
             first = block.number.equals(0)
             before = select(first, reduction.identity, total.load(partial.type))
             partial, left = reduction.merge(before, select(first, 0.0, carry.load(partial.type)), partial)

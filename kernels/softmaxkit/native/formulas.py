@@ -5,15 +5,12 @@ Nothing here knows how memory is laid out. `at` is a patch of entries, or in a `
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-from softmaxkit.native.builder import Term, Value, clamp, maximum, select
-from softmaxkit.native.elementary import Shift
-from softmaxkit.native.reductions import ANY_BIT, COMPENSATED_SUM, MAXIMUM, SUM, Reduction
-from softmaxkit.native.variant import Formula
-
-if TYPE_CHECKING:
-    from softmaxkit.native.patch import Patch
+from softmaxkit.jit.builder import Term, Value, clamp, maximum, select
+from softmaxkit.jit.elementary import Elementary, Shift
+from softmaxkit.jit.formula import Formula
+from softmaxkit.jit.reductions import ANY_BIT, COMPENSATED_SUM, MAXIMUM, SUM, Reduction
 
 Named = dict[str, Value]
 # The peak's term is about 2 ** HEADROOM, so that terms far too small to matter are still normal numbers.
@@ -22,6 +19,23 @@ HEADROOM = 32
 LIFT = 14
 # Not 0 for a row that is empty, holds NaN or has a huge peak. Others get the same bits in fewer steps.
 UNUSUAL = "unusual"
+
+
+class Place(Protocol):
+    """Where a formula is being worked out: `patch.Patch` is one."""
+
+    formula: Formula
+    math: Elementary
+    ordinary: bool  # no row here is unusual
+    all_dropped: bool
+
+    def load(self, name: str) -> Value: ...
+    def row(self, name: str) -> Value: ...
+    def number(self, name: str) -> Value: ...
+    def constant(self, number: float) -> Value: ...
+    def remember(self, name: str, compute: Callable[[], Value]) -> Value: ...
+    def where_kept(self, value: Value, otherwise: float) -> Value: ...
+    def outside_padding(self, value: Value) -> Value: ...
 
 
 class Stash(NamedTuple):
@@ -36,28 +50,32 @@ STASHES = {"z": Stash(0, 0), "term": Stash(1, 0), "y": Stash(0, 0), "dy": Stash(
 
 class Pass(NamedTuple):
     reductions: dict[str, Reduction]
-    terms: Callable[["Patch"], Named]  # what each reduction takes in; in the last pass, `out`
-    finish: Callable[["Patch"], Named] = lambda at: {}  # values per row, for later passes
+    terms: Callable[[Place], Named] | None  # what each reduction takes in, or `out`. None: no entry is visited
+    finish: Callable[[Place], Named] = lambda at: {}  # values per row, for later passes, or `out`
 
 
 def passes(formula: Formula) -> list[Pass]:
     total = COMPENSATED_SUM if formula.precision in ("f32", "f64") else SUM
     peak = Pass({"peak": MAXIMUM}, lambda at: {"peak": z(at)}, finish_peak)
     normaliser = Pass({"total": total}, lambda at: {"total": term(at)}, finish_total)
-    if not formula.backward and not formula.logarithm:
-        return [peak, normaliser, writing(softmax)]
+    log_total = Pass({"others": total, "ties": SUM}, winners_apart, finish_log)
     if not formula.backward:
-        return [peak, Pass({"others": total, "ties": SUM}, winners_apart, finish_log), writing(log_softmax)]
+        return {
+            "softmax": [peak, normaliser, writing(softmax)],
+            "log-softmax": [peak, log_total, writing(log_softmax)],
+            "logsumexp": [peak, log_total, Pass({}, None, logsumexp)],
+        }[formula.op]
     if not formula.takes_logits:
         return [Pass({"sum": total, "live": ANY_BIT}, saved_terms, finish_saved), writing(gradient)]
-    return [peak, normaliser, Pass({"sum": total}, lambda at: {"sum": summand(at)}), writing(gradient)]
+    summing = [Pass({"sum": total}, lambda at: {"sum": summand(at)})] * (formula.op != "logsumexp")
+    return [peak, normaliser, *summing, writing(gradient)]
 
 
-def z(at: "Patch") -> Value:
+def z(at: Place) -> Value:
     return at.remember("z", lambda: at.where_kept(logit(at), -math.inf))
 
 
-def logit(at: "Patch") -> Value:
+def logit(at: Place) -> Value:
     formula = at.formula
     value = x = at.load("x")
     if formula.scaled:
@@ -77,27 +95,27 @@ def logit(at: "Patch") -> Value:
     return select(abs(x).equals(math.inf), x, value)
 
 
-def finish_peak(at: "Patch") -> Named:
+def finish_peak(at: Place) -> Named:
     peak = maximum(at.load("sinks"), at.row("peak")) if at.formula.has_sinks else at.row("peak")
     top = select(peak.equals(-math.inf), 0.0, peak)  # an empty row's terms are then all 0
     shift = at.math.shift(top, HEADROOM)
     return {"top": top, UNUSUAL: at.constant(0.0) + shift.base, **shift._asdict()}
 
 
-def exponential(at: "Patch", value: Value) -> Value:
+def exponential(at: Place, value: Value) -> Value:
     """exp(value), times a factor that is the same all along the row."""
     return at.math.shifted_exp(value, Shift(0.0 if at.ordinary else at.row("base"), at.row("rounder"), at.row("floor")))
 
 
-def _with_mass(at: "Patch", mass: Value) -> Named:
+def _with_mass(at: Place, mass: Value) -> Named:
     return {"mass": mass, UNUSUAL: select(mass > 0.0, at.row(UNUSUAL) if at.formula.takes_logits else 0.0 * mass, 1.0)}
 
 
-def term(at: "Patch") -> Value:
+def term(at: Place) -> Value:
     return at.remember("term", lambda: exponential(at, z(at)))
 
 
-def finish_total(at: "Patch") -> Named:
+def finish_total(at: Place) -> Named:
     total = at.row("total") + exponential(at, at.load("sinks")) if at.formula.has_sinks else at.row("total")
     divisor = select(total.equals(0.0), 1.0, total)
     inverse = 1.0 / divisor
@@ -105,7 +123,7 @@ def finish_total(at: "Patch") -> Named:
     return _with_mass(at, total) | {"divisor": divisor, "inverse": inverse, "residue": residue}
 
 
-def softmax(at: "Patch") -> Value:
+def softmax(at: Place) -> Value:
     if not at.math.precise:
         return term(at) * at.row("inverse")
     if not at.math.has_fma:
@@ -114,13 +132,13 @@ def softmax(at: "Patch") -> Value:
     return at.math.multiply_add(term(at), at.row("inverse"), term(at) * at.row("residue"))
 
 
-def winners_apart(at: "Patch") -> Named:
+def winners_apart(at: Place) -> Named:
     """The total is 1 + rest, in units of the winner's term. Leaving that term out keeps a tiny rest exact."""
     wins = z(at).equals(at.row("top"))
     return {"others": select(wins, 0.0, term(at)), "ties": wins.cast(f"i{z(at).type.bits}")}  # true is -1
 
 
-def finish_log(at: "Patch") -> Named:
+def finish_log(at: Place) -> Named:
     others, winners, top = at.row("others"), -at.row("ties"), at.row("top")
     if at.formula.has_sinks:
         sink = at.load("sinks")
@@ -130,52 +148,60 @@ def finish_log(at: "Patch") -> Named:
     return _with_mass(at, mass) | {"log_total": select(mass.equals(0.0), 0.0, at.math.log1p(rest))}
 
 
-def log_softmax(at: "Patch") -> Value:
+def log_softmax(at: Place) -> Value:
     return (z(at) - at.row("top")) - at.row("log_total")
 
 
-def saved(at: "Patch") -> Value:
+def logsumexp(at: Place) -> Named:
+    """An infinite peak is the result, unless the row holds NaN."""
+    value = at.row("top") + select(at.row("top").equals(math.inf), at.row("mass"), at.row("log_total"))
+    return {"out": at.outside_padding(select(at.row("mass").equals(0.0), at.number("empty_fill"), value))}
+
+
+def saved(at: Place) -> Value:
     return at.remember("y", lambda: at.load("x"))
 
 
-def upstream(at: "Patch") -> Value:
+def upstream(at: Place) -> Value:
     return at.remember("dy", lambda: at.load("dy"))
 
 
-def summand(at: "Patch") -> Value:
+def summand(at: Place) -> Value:
     """What the backward pass sums over a row."""
-    if at.formula.logarithm:
+    if at.formula.op == "log-softmax":
         return at.where_kept(upstream(at), 0.0)
     y = term(at) * at.row("inverse") if at.formula.takes_logits else saved(at)
     return at.where_kept(y * upstream(at), 0.0)
 
 
-def saved_terms(at: "Patch") -> Named:
+def saved_terms(at: Place) -> Named:
     """`live` has a bit set unless the saved output is that of an empty row."""
     live = y = saved(at)
-    if at.formula.logarithm:
+    if at.formula.operation.logarithmic:
         live = (y.bits() ^ y.like(-math.inf).bits()).view(y.type.element)
     return {"sum": summand(at), "live": at.where_kept(live, 0.0)}
 
 
-def finish_saved(at: "Patch") -> Named:
+def finish_saved(at: Place) -> Named:
     one = at.row("sum").like(1.0)
     values = _with_mass(at, select(at.row("live").bits().equals(0), 0.0, one))
-    if at.formula.logarithm:
-        values["share"] = at.row("sum") / at.math.bounded_exp(one.like(0.0), LIFT)
+    if at.formula.op == "log-softmax":
+        values["sum_per_unit"] = at.row("sum") / at.math.bounded_exp(one.like(0.0), LIFT)
     return values
 
 
-def gradient(at: "Patch") -> Value:
+def gradient(at: Place) -> Value:
     formula, dy = at.formula, upstream(at)
     if formula.takes_logits:
         lifted = term(at) * (at.row("inverse") * 2.0**LIFT)
-        if formula.logarithm:
+        if formula.op == "logsumexp":
+            dz = lifted * (dy * 2.0**-LIFT)
+        elif formula.op == "log-softmax":
             dz = at.math.multiply_add(-lifted, at.row("sum") * 2.0**-LIFT, dy)
         else:
             dz = lifted * ((dy - at.row("sum")) * 2.0**-LIFT)
-    elif formula.logarithm:
-        dz = at.math.multiply_add(-at.math.bounded_exp(saved(at), LIFT), at.row("share"), dy)
+    elif formula.op == "log-softmax":
+        dz = at.math.multiply_add(-at.math.bounded_exp(saved(at), LIFT), at.row("sum_per_unit"), dy)
     else:
         dz = saved(at) * (dy - at.row("sum"))
     if formula.scaled or formula.tempered:
@@ -186,12 +212,12 @@ def gradient(at: "Patch") -> Value:
     return dz
 
 
-def writing(result: Callable[["Patch"], Value]) -> Pass:
+def writing(result: Callable[[Place], Value]) -> Pass:
     """The last pass: `result` for kept entries, with what dropped entries, empty rows and padding get."""
 
-    def out(at: "Patch") -> Named:
+    def out(at: Place) -> Named:
         formula = at.formula
-        dropped = -math.inf if formula.logarithm and not formula.backward else 0.0
+        dropped = 0.0 if formula.backward else formula.operation.nothing
         value = at.constant(dropped) if at.all_dropped else result(at)
         if not at.all_dropped and (formula.backward or not at.ordinary):  # forward, z = -inf has done it
             value = at.where_kept(value, dropped)

@@ -1,11 +1,11 @@
 """The fused schedule: a thread takes each unit through every pass while it is in the cache."""
 
+from softmaxkit.jit.builder import Function, Value, Variable, select
+from softmaxkit.jit.pool import Claims
+from softmaxkit.jit.target import Target
 from softmaxkit.native import units
-from softmaxkit.native.builder import Function, Value, Variable, select
-from softmaxkit.native.context import Context, Duty, Unit
+from softmaxkit.native.context import Context, Turn, Unit
 from softmaxkit.native.formulas import STASHES
-from softmaxkit.native.pool import Claims
-from softmaxkit.native.target import Target
 from softmaxkit.native.variant import STATE_BYTES, Variant
 
 MOST_PASSES = 4
@@ -29,9 +29,9 @@ def _one_by_one(context: Context, claims: Claims) -> None:
         found, number = claims.take()
         require(found)
         unit = Unit(*units.locate(context, number), context.scratch, context.scratch + STASH_START)
-        for duty in (Duty(number, unit) for number in range(len(context.passes))):
-            units.sweep(context, [duty])
-            units.finish(context, duty)
+        for turn in (Turn(number, unit) for number in range(len(context.passes))):
+            units.sweep(context, [turn])
+            units.finish(context, turn)
 
 
 def _pipeline(context: Context, claims: Claims) -> None:
@@ -56,10 +56,10 @@ def _pipeline(context: Context, claims: Claims) -> None:
             )
         ]
         line += [_unflatten(context, [variable.get() for variable in held]) for held in waiting]
-        duties = [Duty(number, unit) for number, unit in enumerate(line)]
-        units.sweep(context, duties)
-        for duty in duties:
-            units.finish(context, duty)
+        turns = [Turn(number, unit) for number, unit in enumerate(line)]
+        units.sweep(context, turns)
+        for turn in turns:
+            units.finish(context, turn)
         for held, unit in zip(waiting, line, strict=False):
             for variable, value in zip(held, _flatten(unit), strict=True):
                 variable.set(value)

@@ -1,6 +1,5 @@
 """The Python side of a compiled kernel: fills in a frame and calls it."""
 
-import ctypes
 import math
 import struct
 from collections.abc import Callable
@@ -9,17 +8,19 @@ import numpy as np
 
 from softmaxkit import system
 from softmaxkit.dtypes import Array
-from softmaxkit.native import compiler, formulas, fused, pool, staged
+from softmaxkit.jit import compiler, pool
+from softmaxkit.jit.addresses import address_of
+from softmaxkit.jit.formula import formula_of
+from softmaxkit.jit.pool import CALL_FIELDS
+from softmaxkit.native import formulas, fused, staged
 from softmaxkit.native.arrangement import Arrangement
-from softmaxkit.native.plan import Planner, formula_of
-from softmaxkit.native.variant import CALL_FIELDS, RECORD_BYTES
-from softmaxkit.problem import Arrays, Operand, Problem
+from softmaxkit.native.plan import Planner
+from softmaxkit.native.variant import RECORD_BYTES
+from softmaxkit.problem import Arrays, Problem, Strided
 from softmaxkit.sources import Shape, allocate
 
 RECORD = np.dtype(f"V{RECORD_BYTES}")
 ENTRIES_PER_CALL = 1 << 27  # Python sees Ctrl-C only between calls
-# By NumPy's C interface, an array's address is its first field. `ctypes.data` takes longer than a small kernel.
-DATA_OFFSET, _pointer_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 class Compiled:
@@ -41,7 +42,7 @@ class Compiled:
 
     def locate(self, arrays: Arrays, origin: Shape | None) -> list[int]:
         starts = self.starts if origin is None else [ramp.at(origin) for ramp in self.ramps]
-        return [_pointer_at(id(arrays[name]) + DATA_OFFSET).value for name in self.names] + starts
+        return [address_of(arrays[name]) for name in self.names] + starts
 
     def run(self, places: list[int], threads: int, stage: int = 0, stages: int = 1) -> None:
         if threads > 1 and self.follows_affinity:
@@ -118,5 +119,5 @@ def fresh_totals(problem: Problem) -> Array:
 
 
 def with_records(problem: Problem, totals: Array) -> Problem:
-    partials = Operand.compact(problem.row_shape, RECORD, problem.order)
-    return problem.with_operands(totals=Operand.of(totals), partials=partials)
+    partials = Strided.compact(problem.row_shape, RECORD, problem.order)
+    return problem.with_operands(totals=Strided.of(totals), partials=partials)

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from softmaxkit.native import conversions
+from softmaxkit.jit import conversions
+from softmaxkit.jit.axes import ramp_name
+from softmaxkit.jit.builder import Term, Type, Value, Variable, select
 from softmaxkit.native.access import Access, Extent
-from softmaxkit.native.builder import Term, Type, Value, Variable, select
-from softmaxkit.native.context import Context, Cursor, Duty
+from softmaxkit.native.context import Context, Cursor, Turn
 from softmaxkit.native.formulas import STASHES, UNUSUAL, Named
-from softmaxkit.native.variant import ramp_name
 from softmaxkit.system import cached_property
 
 PADDING = ramp_name("padding")
@@ -18,20 +18,20 @@ PADDING = ramp_name("padding")
 class Rows:
     """The values of a few rows. Each is loaded once, at the place where this is made, ahead of any loop."""
 
-    def __init__(self, context: Context, duty: Duty, first: Term, count: int) -> None:
-        self.context, self.duty, self.first, self.count = context, duty, first, count
+    def __init__(self, context: Context, turn: Turn, first: Term, count: int) -> None:
+        self.context, self.turn, self.first, self.count = context, turn, first, count
         self._place, self._values = context.code.here(), dict[tuple[str, int], Variable]()
 
     def spread(self, name: str, steps: int) -> Value:
         if (name, steps) not in self._values:
             with self.context.code.at(self._place):
-                address = self.context.field(self.duty.unit, name, self.first)
+                address = self.context.field(self.turn.unit, name, self.first)
                 value = address.load(Type(self.context.element, self.count))
                 self._values[name, steps] = Variable(Extent(steps, self.count).spread(value, Extent(1, self.count)))
         return self._values[name, steps].get()
 
     def are_ordinary(self) -> Value:
-        if not self.duty.number:
+        if not self.turn.number:
             return self.context.code.value(1, Type("i1"))
         return ~self.spread(UNUSUAL, 1).differs(0.0).any()
 
@@ -51,7 +51,7 @@ class Patch:
         streams: bool = False,
     ) -> None:
         self.context = context = rows.context
-        self.rows, self.duty, self.cursor, self.extent, self.stash = rows, rows.duty, cursor, extent, stash
+        self.rows, self.turn, self.cursor, self.extent, self.stash = rows, rows.turn, cursor, extent, stash
         self.ordinary, self.satisfied, self.all_dropped = ordinary, satisfied, all_dropped
         self.prefetches, self.streams = prefetches and context.variant.prefetches, streams
         self.formula, self.math = context.variant.formula, context.math
@@ -81,10 +81,10 @@ class Patch:
             if name not in variant.stashed:
                 return compute()
             address = self.stash + layer * self.context["stash_layer"]
-            if self.duty.number > writer:
+            if self.turn.number > writer:
                 return self.load("out") if variant.stashes_in_out else address.load(self._type)
             value = compute()
-            (self._write if variant.stashes_in_out else address.store)(value)
+            (self.write if variant.stashes_in_out else address.store)(value)
             return value
 
         return self._once(f"remembered {name}", recall)
@@ -97,12 +97,13 @@ class Patch:
 
     def work(self) -> Named:
         """Do the pass here. Returns what its reductions take in."""
-        terms = self.context.passes[self.duty.number].terms(self)
-        if self.context.is_last(self.duty):
-            self._write(terms.pop("out"))
+        terms_of = self.context.passes[self.turn.number].terms
+        terms = terms_of(self) if terms_of else {}
+        if self.context.is_last(self.turn):
+            self.write(terms.pop("out"))
         if self.extent.live_steps is None:
             return terms
-        live, reductions = self.extent.live_lanes(), self.context.reductions(self.duty)
+        live, reductions = self.extent.live_lanes(), self.context.reductions(self.turn)
         return {name: select(live, term, reductions[name].identity) for name, term in terms.items()}
 
     @cached_property
@@ -139,9 +140,9 @@ class Patch:
         return self._once(name, read)
 
     def _is_first_with(self, name: str) -> bool:
-        return self.context.first_readers.setdefault(name, self.duty.number) == self.duty.number
+        return self.context.first_readers.setdefault(name, self.turn.number) == self.turn.number
 
-    def _write(self, value: Value) -> None:
+    def write(self, value: Value) -> None:
         walkers, target = self.context.walkers, self.context.target
         plain_nans = not any(walker.dtype in ("f16", "f32", "f64") for walker in walkers.values())
         access = Access(self.context, "out", self.cursor["out"], self.extent)
@@ -153,8 +154,8 @@ class Patch:
 class Accumulators:
     """A pass's reductions over one block, held in registers."""
 
-    def __init__(self, context: Context, duty: Duty, lanes: int) -> None:
-        self.reductions = context.reductions(duty)
+    def __init__(self, context: Context, turn: Turn, lanes: int) -> None:
+        self.reductions = context.reductions(turn)
         type = Type(context.element, lanes)
         self.states = {
             name: [Variable(context.code.value(reduction.identity, type)) for _ in range(reduction.parts)]

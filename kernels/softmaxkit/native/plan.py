@@ -5,21 +5,17 @@ import struct
 from typing import NamedTuple
 
 from softmaxkit import dtypes
-from softmaxkit.native import formulas, pool, rows
-from softmaxkit.native.arrangement import Arrangement, coalesce, extent, strides_of
+from softmaxkit.jit import pool
+from softmaxkit.jit.axes import coalesce, extent, strides_of
+from softmaxkit.jit.formula import FLOAT_FIELDS, float_fields, formula_of
+from softmaxkit.jit.target import LINE_BYTES
+from softmaxkit.native import formulas
+from softmaxkit.native.arrangement import Arrangement
 from softmaxkit.native.fused import STASH_START, stash_copies
-from softmaxkit.native.variant import (
-    FLOAT_FIELDS,
-    LINE_BYTES,
-    MOST_ROWS,
-    RECORD_BYTES,
-    STEPS,
-    Formula,
-    Variant,
-    Walker,
-)
+from softmaxkit.native.patterns import rows
+from softmaxkit.native.variant import MOST_ROWS, RECORD_BYTES, STEPS, Variant, Walker
 from softmaxkit.problem import Problem
-from softmaxkit.sources import Shape, size_in_bytes
+from softmaxkit.sources import Shape
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -60,26 +56,6 @@ class Plan(NamedTuple):
     blocks: int
 
 
-def formula_of(problem: Problem) -> Formula:
-    options, operands, logits = problem.options, problem.operands, problem.takes_logits
-    biased, capped = logits and "bias" in operands, options.softcap is not None
-    return Formula(
-        logarithm=options.logarithm,
-        backward=problem.backward,
-        takes_logits=logits,
-        compute=dtypes.name_of(problem.compute_dtype),
-        precision=dtypes.name_of(problem.out_dtype),
-        scaled=bool(options.scale != 1),
-        capped=capped,
-        tempered=bool(options.temperature != 1),
-        saturates=bool(biased or capped or not 0 < options.scale <= 1 or options.temperature < 1),
-        biased=biased,
-        has_sinks=logits and "sinks" in operands,
-        accumulates="add_to" in operands,
-        fills_empty_rows=options.empty_rows != "zero" and not problem.backward,
-    )
-
-
 def useful_threads(problem: Problem, threads: int) -> int:
     return max(1, min(threads, pool.MOST_THREADS, problem.size // ENTRIES_PER_THREAD))
 
@@ -91,7 +67,7 @@ class Planner:
         self, problem: Problem, arrangement: Arrangement, lanes: int, threads: int, whole: bool = True
     ) -> None:
         self.problem, self.arrangement, self.lanes, self.threads = problem, arrangement, lanes, threads
-        self.pattern, self.out_bytes = arrangement.pattern, size_in_bytes(problem.operands["out"])
+        self.pattern, self.out_bytes = arrangement.pattern, problem.size * problem.out_dtype.itemsize
         self.thresholds = self._thresholds()
         self.shape, self.strides, self.formula = problem.shape, strides_of(problem), formula_of(problem)
         self.staged, self.size = "totals" in problem.operands, problem.compute_dtype.itemsize
@@ -104,13 +80,13 @@ class Planner:
         self.rows = extent(self.groups[self.lane_axis], self.shape)
         self.interleaved = extent(arrangement.thin_axes, self.shape)
         self.capacity = self._capacity()
-        self.streams = whole and self._streams()
+        self.streams = whole and not problem.per_row and self._streams()
         self.unit_extents = [extent(group, self.shape) for group in self.groups]
         slack = LINE_BYTES // 2 if self.streams and self.pattern == "columns" else 0
         self.unit_extents[self.lane_axis] = -(-(self.rows + slack) // self.capacity)
         self.units = math.prod(self.unit_extents)
         self.pipelined = self._pipelines()
-        self.stashes_in_out = whole and self._stashes_in_out()
+        self.stashes_in_out = whole and not problem.per_row and self._stashes_in_out()
         self.stashed = self._stashed() if whole else ()
 
     @property
@@ -233,7 +209,7 @@ class Planner:
         if not formula.takes_logits:
             return () if direct else ("y", "dy")
         cheap = direct and not formula.saturates and "mask" not in self.strides
-        return ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.logarithm)
+        return ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.operation.logarithmic)
 
     def _stash_unit(self, names: tuple[str, ...]) -> int:
         layers = 1 + max((formulas.STASHES[name].layer for name in names), default=0)
@@ -269,9 +245,9 @@ class Planner:
         if name not in self.problem.operands:
             return Walker(name, "", 0, False, _among(step, 0, 1, -1), _among(lane, 0, 1, -1) if across else None)
         dtype = self.problem.operands[name].dtype
-        known = (dtype.itemsize,) if name == "out" else (dtype.itemsize, 0)
+        known = (dtype.itemsize,) if name == "out" and not self.problem.per_row else (dtype.itemsize, 0)
         step_kind = _among(step, *known, self.interleaved * dtype.itemsize)
-        lane_kind = _among(lane, *known) if across else None
+        lane_kind = _among(lane, *known[: 1 if name == "out" else 2]) if across else None
         return Walker(name, dtypes.name_of(dtype), dtype.itemsize, not dtype.isnative, step_kind, lane_kind)
 
     def _numbers(self) -> dict[str, int]:
@@ -319,20 +295,3 @@ def _stride(strides: Shape, axes: Shape) -> int:
 
 def _among(stride: int, *known: int) -> int | None:
     return stride if stride in known else None
-
-
-def float_fields(problem: Problem) -> dict[str, float]:
-    options, largest = problem.options, float(dtypes.limits(dtypes.F64).max)
-    scale, temperature, softcap = (
-        float(options.scale),
-        float(options.temperature),
-        float(options.softcap or 1),
-    )
-    return {
-        "scale": scale,
-        "softcap": softcap,
-        "inverse_softcap": min(1 / softcap, largest),
-        "inverse_temperature": min(1 / temperature, largest),
-        "slope": max(-largest, min(scale / temperature, largest)),
-        "empty_fill": problem.empty_fill,
-    }

@@ -4,12 +4,13 @@ It serves rows that are split over threads or over tiles. Blocks and their merge
 schedule, so the bits are too. Stage 2p does pass p, and stage 2p + 1 merges that pass's partial results.
 """
 
+from softmaxkit.jit.builder import Function, Type, Value
+from softmaxkit.jit.formula import Formula
+from softmaxkit.jit.pool import Claims
+from softmaxkit.jit.target import Target
 from softmaxkit.native import formulas, units
-from softmaxkit.native.builder import Function, Type, Value
-from softmaxkit.native.context import Context, Duty, Unit
-from softmaxkit.native.pool import Claims
-from softmaxkit.native.target import Target
-from softmaxkit.native.variant import Formula, Variant
+from softmaxkit.native.context import Context, Turn, Unit
+from softmaxkit.native.variant import Variant
 
 
 def record_slots(formula: Formula) -> dict[str, int]:
@@ -31,50 +32,53 @@ def generate(variant: Variant, target: Target) -> Function:
             context.scratch,
             context["shared"] + number * context["stash_unit"],
         )
-        for duty in (Duty(number, unit) for number in range(count)):
-            with code.when(stage.equals(2 * duty.number)):
-                units.sweep(context, [duty])
-                _save_partials(context, duty, context.only_block)
-            if not context.is_last(duty):
-                with code.when((stage > 2 * duty.number) & (stage % 2).equals(0)):
-                    _restore_totals(context, duty)
-                    units.finish(context, duty)
-                with code.when(stage.equals(2 * duty.number + 1)):
-                    _merge(context, duty, context.only_block)
+        for turn in (Turn(number, unit) for number in range(count)):
+            with code.when(stage.equals(2 * turn.number)):
+                units.sweep(context, [turn])
+                _save_partials(context, turn, context.only_block)
+            if context.is_last(turn):
+                with code.when(stage.equals(2 * turn.number) & context.only_block.equals(0)):
+                    units.finish(context, turn)
+            else:
+                with code.when((stage > 2 * turn.number) & (stage % 2).equals(0)):
+                    _restore_totals(context, turn)
+                    units.finish(context, turn)
+                with code.when(stage.equals(2 * turn.number + 1)):
+                    _merge(context, turn, context.only_block)
     return code
 
 
-def _in_record(context: Context, duty: Duty, records: str, name: str, row: Value) -> Value:
+def _in_record(context: Context, turn: Turn, records: str, name: str, row: Value) -> Value:
     offset = record_slots(context.variant.formula)[name] * context.size
-    return duty.unit.cursor[records] + (context.strides(records)[1] * row + offset)
+    return turn.unit.cursor[records] + (context.strides(records)[1] * row + offset)
 
 
-def _partial(context: Context, duty: Duty, name: str, block: Value, row: Value) -> Value:
-    return _in_record(context, duty, "partials", name, row) + block * context["partials_block"]
+def _partial(context: Context, turn: Turn, name: str, block: Value, row: Value) -> Value:
+    return _in_record(context, turn, "partials", name, row) + block * context["partials_block"]
 
 
-def _save_partials(context: Context, duty: Duty, block: Value) -> None:
-    with context.code.loop(0, duty.unit.rows) as row:
-        for name in context.reductions(duty):
-            value = context.field(duty.unit, name, row).load(Type(context.element))
-            _partial(context, duty, name, block, row).store(value)
+def _save_partials(context: Context, turn: Turn, block: Value) -> None:
+    with context.code.loop(0, turn.unit.rows) as row:
+        for name in context.reductions(turn):
+            value = context.field(turn.unit, name, row).load(Type(context.element))
+            _partial(context, turn, name, block, row).store(value)
 
 
-def _restore_totals(context: Context, duty: Duty) -> None:
-    with context.code.loop(0, duty.unit.rows) as row:
-        for name in context.reductions(duty):
-            value = _in_record(context, duty, "totals", name, row).load(Type(context.element))
-            context.field(duty.unit, name, row).store(value)
+def _restore_totals(context: Context, turn: Turn) -> None:
+    with context.code.loop(0, turn.unit.rows) as row:
+        for name in context.reductions(turn):
+            value = _in_record(context, turn, "totals", name, row).load(Type(context.element))
+            context.field(turn.unit, name, row).store(value)
 
 
-def _merge(context: Context, duty: Duty, block: Value) -> None:
+def _merge(context: Context, turn: Turn, block: Value) -> None:
     """Runs on one thread, which meets the blocks in order."""
     type = Type(context.element)
-    with context.code.loop(0, duty.unit.rows) as row:
-        for name, reduction in context.reductions(duty).items():
-            total = _in_record(context, duty, "totals", name, row)
+    with context.code.loop(0, turn.unit.rows) as row:
+        for name, reduction in context.reductions(turn).items():
+            total = _in_record(context, turn, "totals", name, row)
             carry = total + context.size
-            partial = _partial(context, duty, name, block, row).load(type)
+            partial = _partial(context, turn, name, block, row).load(type)
             merged, left = reduction.merge(total.load(type), carry.load(type), partial)
             total.store(merged)
             carry.store(left)

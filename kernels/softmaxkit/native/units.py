@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from softmaxkit.native import columns, rows, short
+from softmaxkit.jit.builder import VOID, Type, Value, clamp, minimum
+from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native.access import Extent
-from softmaxkit.native.builder import VOID, Type, Value, clamp, minimum
-from softmaxkit.native.context import Block, Context, Cursor, Duty
+from softmaxkit.native.context import Block, Context, Cursor, Turn
 from softmaxkit.native.patch import Patch, Rows
-from softmaxkit.native.variant import LINE_BYTES
+from softmaxkit.native.patterns import columns, rows, short
 
 SWEEPS = {"rows": rows.sweep, "short": short.sweep, "columns": columns.sweep}
 FLUSH_TO_ZERO = 1 << 15  # in x86's MXCSR
@@ -30,26 +30,27 @@ def locate(context: Context, number: Value) -> tuple[Cursor, Value]:
     return cursor, last - first
 
 
-def sweep(context: Context, duties: list[Duty]) -> None:
-    SWEEPS[context.variant.pattern](context, duties)
+def sweep(context: Context, turns: list[Turn]) -> None:
+    if visiting := [turn for turn in turns if context.passes[turn.number].terms]:
+        SWEEPS[context.variant.pattern](context, visiting)
 
 
-def finish(context: Context, duty: Duty) -> None:
+def finish(context: Context, turn: Turn) -> None:
     """Work out, for a vector of rows at a time, the values that later passes need."""
-    unit, lanes = duty.unit, context.lanes
+    unit, lanes = turn.unit, context.lanes
     with context.code.loop(0, unit.rows, lanes) as row:
         cursor = context.advance(unit.cursor, Block(row, row, {}), row=row)
         extent = Extent(1, lanes, live_rows=minimum(lanes, unit.rows - row))
-        patch = Patch(Rows(context, duty, row, lanes), cursor, extent, unit.stash)
-        for name, value in context.passes[duty.number].finish(patch).items():
-            context.field(unit, name, row).store(value)
+        patch = Patch(Rows(context, turn, row, lanes), cursor, extent, unit.stash)
+        for name, value in context.passes[turn.number].finish(patch).items():
+            patch.write(value) if name == "out" else context.field(unit, name, row).store(value)
 
 
 @contextmanager
 def floating_point_mode(context: Context) -> Iterator[None]:
     """Flush subnormal results where exponentials are taken: some x86 chips take 100 cycles for each."""
     code, formula = context.code, context.variant.formula
-    flushes = context.target.is_x86 and (formula.takes_logits or formula.logarithm)
+    flushes = context.target.is_x86 and (formula.takes_logits or formula.operation.logarithmic)
     if flushes:
         saved, flushing = code.allocate(Type("i32")), code.allocate(Type("i32"))
         code.call(VOID, "llvm.x86.sse.stmxcsr", saved)

@@ -1,35 +1,16 @@
 """Everything that is fixed when a kernel is compiled, and the names of the numbers that are not."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Pattern = Literal["rows", "short", "columns"]
+from softmaxkit.jit.axes import Pattern
+from softmaxkit.jit.formula import Formula
+from softmaxkit.jit.target import LINE_BYTES
 
-LINE_BYTES = 64
 STEPS = 4  # vectors in a whole patch: independent work that hides each instruction's latency
 MOST_ROWS = 1024  # in a unit
 FIELD_BYTES = 8 * MOST_ROWS + 5 * LINE_BYTES  # one value per row; the padding keeps fields in different sets
 STATE_BYTES = 24 * FIELD_BYTES
 RECORD_BYTES = 64  # a row's totals between stages: four reductions, each with its carry
-
-# A frame starts with these, then holds where each walker starts, and then the constants.
-CALL_FIELDS = ("first", "last", "threads", "stage", "stages", "shared")
-FLOAT_FIELDS = ("scale", "softcap", "inverse_softcap", "inverse_temperature", "slope", "empty_fill")
-
-
-class Formula(NamedTuple):
-    logarithm: bool
-    backward: bool
-    takes_logits: bool
-    compute: str  # dtype names
-    precision: str
-    scaled: bool
-    capped: bool
-    tempered: bool
-    saturates: bool  # z could overflow, or lose an infinite x
-    biased: bool
-    has_sinks: bool
-    accumulates: bool
-    fills_empty_rows: bool
 
 
 class Walker(NamedTuple):
@@ -72,7 +53,3 @@ class Variant(NamedTuple):
         return fields + [
             f"{walker.name}.{axis}" for walker in self.walkers for axis in ("step", "lane", "ahead", *axes)
         ]
-
-
-def ramp_name(name: str) -> str:
-    return f"{name} ramp"

@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from softmaxkit.arrays import pytorch
+from softmaxkit.backends.adapter import Laid, working_dtype
 from softmaxkit.cuda import device, transfer
 from softmaxkit.cuda.device import Tensor
 from softmaxkit.cuda.launch import Launcher
@@ -14,7 +16,7 @@ from softmaxkit.errors import BackendError
 from softmaxkit.problem import Arrays, Problem
 from softmaxkit.streaming import Progress
 from softmaxkit.timing import forms, gpu_peers
-from softmaxkit.timing.accuracy import Sample
+from softmaxkit.timing.accuracy import Yardstick
 from softmaxkit.timing.engines import COMPILED, CUDA, GPU_PEERS
 from softmaxkit.timing.gpu_clock import Clock, waited_for
 from softmaxkit.timing.scoring import Entrant, Outcome, Round, Transfer, compete, require_entries
@@ -35,15 +37,15 @@ class GpuRace:
         problem, arrays = workload.bound()
         require_entries(problem)
         try:
-            sample = Sample(problem, arrays)
+            sample = Yardstick(problem, arrays)
             ours, moving = self._enter_cuda(problem, arrays, sample)
-            peers, refusals = self._enter_peers(workload, problem, sample)
+            peers, refusals = self._enter_peers(Laid(problem, arrays, None, working_dtype(problem)), sample)
             timings, copy_speed = compete(problem, {CUDA: ours} | peers, self._copy(problem), rounds, progress)
         except torch.OutOfMemoryError as error:
             raise BackendError("the GPU ran out of memory; time a smaller tensor with --shape") from error
         return Outcome(timings, refusals, copy_speed, moving)
 
-    def _enter_cuda(self, problem: Problem, arrays: Arrays, sample: Sample) -> tuple[Entrant, Transfer]:
+    def _enter_cuda(self, problem: Problem, arrays: Arrays, sample: Yardstick) -> tuple[Entrant, Transfer]:
         send, out = partial(transfer.send, problem, arrays, self.where), problem.allocate()
         tensors = send()
         run = partial(Launcher(transfer.on_device(problem)), tensors)
@@ -52,27 +54,24 @@ class GpuRace:
         moving = Transfer(_median_wait(send), _median_wait(fetch))
         return self._entrant(run, first, out, sample), moving
 
-    def _enter_peers(
-        self, workload: Workload, problem: Problem, sample: Sample
-    ) -> tuple[dict[str, Entrant], dict[str, str]]:
-        try:
-            function, tensors = gpu_peers.eager(workload, self.where)
-        except BackendError as error:
-            return {}, dict.fromkeys(GPU_PEERS, str(error))
+    def _enter_peers(self, laid: Laid, sample: Yardstick) -> tuple[dict[str, Entrant], dict[str, str]]:
+        function, tensors = gpu_peers.eager(laid, self.where)
         entrants, refusals = {}, {}
         for engine in GPU_PEERS:
             try:
                 chosen = gpu_peers.compiled(function) if engine == COMPILED else function
-                entrants[engine] = self._enter_peer(partial(chosen, tensors), problem, sample)
+                entrants[engine] = self._enter_peer(partial(chosen, tensors), laid, sample)
             except RuntimeError as error:  # a peer that fails must not cost the others their figures
                 refusals[engine] = "failed: " + str(error).strip().partition("\n")[0]
         return entrants, refusals
 
-    def _enter_peer(self, run: Callable[[], Tensor], problem: Problem, sample: Sample) -> Entrant:
+    def _enter_peer(self, run: Callable[[], Tensor], laid: Laid, sample: Yardstick) -> Entrant:
         result, first = waited_for(run)
-        return self._entrant(run, first, transfer.to_host(result).reshape(problem.shape), sample)
+        return self._entrant(
+            run, first, laid.mended(pytorch.to_numpy("out", result)).astype(laid.problem.out_dtype), sample
+        )
 
-    def _entrant(self, run: Callable[[], object], first: float, result: Array, sample: Sample) -> Entrant:
+    def _entrant(self, run: Callable[[], object], first: float, result: Array, sample: Yardstick) -> Entrant:
         error = sample.error([result[region] for region in sample.regions])
         return Entrant("device", first, error, partial(self.clock.time_round, run))
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from softmaxkit.errors import BackendError
 from softmaxkit.streaming import Progress
-from softmaxkit.timing import forms
-from softmaxkit.timing.accuracy import Sample
+from softmaxkit.timing import forms, worker
+from softmaxkit.timing.accuracy import Yardstick
 from softmaxkit.timing.scoring import Entrant, Outcome, Round, compete, require_entries
 from softmaxkit.timing.worker import Worker
 from softmaxkit.timing.workloads import Workload
@@ -21,27 +21,27 @@ class Race(ExitStack):
     def __init__(self, engines: Sequence[str], threads: int) -> None:
         super().__init__()
         self.workers = {engine: Worker(engine, threads) for engine in (*engines, forms.COPY)}
-        for worker in self.workers.values():
-            self.callback(worker.close)
+        for one in self.workers.values():
+            self.callback(one.child.close)
         self.versions: dict[str, str] = {}
         self.missing: dict[str, str] = {}
 
     def call_roll(self) -> None:
-        for engine, worker in list(self.workers.items()):
+        for engine, one in list(self.workers.items()):
             try:
-                self.versions[engine] = worker.ask("version")
+                self.versions[engine] = one.ask(worker.version)
             except BackendError as error:
                 if engine == forms.COPY:
                     raise
                 self.missing[engine] = str(error)
-                self.workers.pop(engine).close()
+                self.workers.pop(engine).child.close()
         del self.versions[forms.COPY]
 
     def run(self, workload: Workload, rounds: int, progress: Progress) -> Outcome:
         problem, arrays = workload.bound()
         require_entries(problem)
-        sample, entered, refusals = Sample(problem, arrays), {}, {}
-        self.workers[forms.COPY].ask("take", workload)
+        sample, entered, refusals = Yardstick(problem, arrays), {}, {}
+        self.workers[forms.COPY].ask(worker.take_copy, workload)
         for engine in self.versions:
             try:
                 entered[engine] = _enter(self.workers[engine], workload, sample)
@@ -51,14 +51,10 @@ class Race(ExitStack):
         return Outcome(timings, refusals, copy_speed)
 
 
-def _round_of(worker: Worker) -> Round:
-    return partial(worker.ask, "time_round", ROUND_SECONDS)
+def _round_of(one: Worker) -> Round:
+    return partial(one.ask, worker.time_round, ROUND_SECONDS)
 
 
-def _enter(worker: Worker, workload: Workload, sample: Sample) -> Entrant:
-    """With the engine's fastest form whose NaNs and infinities are right."""
-    worker.ask("take", workload)
-    form, first, parts = worker.ask("next_form", sample.regions)
-    if form == "direct" and not sample.agrees_on_non_finite(parts):
-        form, first, parts = worker.ask("next_form", sample.regions)
-    return Entrant(form, first, sample.error(parts), _round_of(worker))
+def _enter(one: Worker, workload: Workload, sample: Yardstick) -> Entrant:
+    form, first, parts = one.ask(worker.take, workload, sample.regions)
+    return Entrant(form, first, sample.error(parts), _round_of(one))

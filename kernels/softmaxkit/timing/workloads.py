@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softmaxkit import calls, dtypes
-from softmaxkit.binding import bind
+from softmaxkit.binding import Geometry, bind
 from softmaxkit.dtypes import Array
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
@@ -28,14 +28,15 @@ class Workload(NamedTuple):
 
     def keywords(self) -> dict[str, Any]:
         """For the Python API: the options that aren't defaults, and every tensor but x, dy and add_to."""
-        plain = vars(Options(op=self.options.op, axis=self.options.axis))
-        stated = {name: value for name, value in vars(self.options).items() if value != plain[name]}
+        stated = {name: value for name, value in self.options.stated().items() if name not in ("op", "axis")}
         return stated | {name: array for name, array in self.inputs.items() if name in calls.TENSORS}
 
     def as_backward(self, seed: int = 0) -> "Workload":
         """With a random gradient and, unless the pass starts from logits, x replaced by its output."""
-        x, dy = self.inputs["x"], normal(self.inputs["x"].shape, self.inputs["x"].dtype, seed + 1, deviation=1.0)
-        if not self.options.from_logits:
+        x, operation = self.inputs["x"], self.options.operation
+        shape = Geometry(self.options, x.shape).result_shape if operation.per_row else x.shape
+        dy = normal(shape, x.dtype, seed + 1, deviation=1.0)
+        if operation.from_output and not self.options.from_logits:
             x = calls.call(self.options.op, x, None, self.options.axis, self.keywords() | {"out_dtype": None})
         return self._replace(inputs={**self.inputs, "x": x, "dy": dy})
 
@@ -45,7 +46,7 @@ def normal(shape: Shape, dtype: Any, seed: int = 0, mean: float = 0.0, deviation
     return np.asarray(values * deviation + mean).astype(dtype, copy=False)
 
 
-class Case(NamedTuple):
+class Benchmark(NamedTuple):
     """`extras` names generated tensors (padding, lengths, bias, sinks) and kinds of logits (offset, wide, filled)."""
 
     name: str
@@ -75,50 +76,50 @@ class Case(NamedTuple):
 _LOG, _CHANNELS, _LOG_CHANNELS = Options(op="log-softmax"), Options(axis=1), Options(op="log-softmax", axis=1)
 _SCALED, _CAUSAL = Options(scale=ATTENTION_SCALE), Options(scale=ATTENTION_SCALE, causal=True)
 GRID = (
-    Case("classifier", (256, 1000)),
-    Case("attention", (1, 12, 197, 197)),
-    Case("attention-big", (8, 12, 512, 512)),
-    Case("vocabulary", (256, 128256)),
-    Case("one-row", (1, 262144)),
-    Case("router", (65536, 8)),
-    Case("ten-classes", (60000, 10)),
-    Case("channels", (4, 21, 256, 256), _CHANNELS),
-    Case("box-bins", (1, 16, 4, 8400), _CHANNELS),
-    Case("first-axis", (4096, 1024), Options(axis=0)),
-    Case("log-vocabulary", (128, 50257), _LOG),
-    Case("log-channels", (4, 21, 256, 256), _LOG_CHANNELS),
-    Case("attention-bf16", (4, 12, 512, 512), dtype="bf16"),
-    Case("attention-f16", (4, 12, 512, 512), dtype="f16"),
-    Case("log-vocabulary-bf16", (128, 50257), _LOG, "bf16"),
-    Case("classifier-f64", (1024, 1000), dtype="f64"),
-    Case("padded", (8, 12, 384, 384), _SCALED, extras=("padding",)),
-    Case("causal", (1, 12, 1024, 1024), _CAUSAL),
-    Case("causal-bf16", (1, 12, 1024, 1024), _CAUSAL, "bf16"),
-    Case("back-attention", (4, 12, 512, 512), backward=True),
-    Case("back-channels", (4, 21, 256, 256), _CHANNELS, backward=True),
-    Case("back-attention-bf16", (4, 12, 512, 512), dtype="bf16", backward=True),
-    Case("back-log-vocabulary", (128, 50257), _LOG, backward=True),
-    Case("back-log-ten", (60000, 10), _LOG, backward=True),
+    Benchmark("classifier", (256, 1000)),
+    Benchmark("attention", (1, 12, 197, 197)),
+    Benchmark("attention-big", (8, 12, 512, 512)),
+    Benchmark("vocabulary", (256, 128256)),
+    Benchmark("one-row", (1, 262144)),
+    Benchmark("router", (65536, 8)),
+    Benchmark("ten-classes", (60000, 10)),
+    Benchmark("channels", (4, 21, 256, 256), _CHANNELS),
+    Benchmark("box-bins", (1, 16, 4, 8400), _CHANNELS),
+    Benchmark("first-axis", (4096, 1024), Options(axis=0)),
+    Benchmark("log-vocabulary", (128, 50257), _LOG),
+    Benchmark("log-channels", (4, 21, 256, 256), _LOG_CHANNELS),
+    Benchmark("attention-bf16", (4, 12, 512, 512), dtype="bf16"),
+    Benchmark("attention-f16", (4, 12, 512, 512), dtype="f16"),
+    Benchmark("log-vocabulary-bf16", (128, 50257), _LOG, "bf16"),
+    Benchmark("classifier-f64", (1024, 1000), dtype="f64"),
+    Benchmark("padded", (8, 12, 384, 384), _SCALED, extras=("padding",)),
+    Benchmark("causal", (1, 12, 1024, 1024), _CAUSAL),
+    Benchmark("causal-bf16", (1, 12, 1024, 1024), _CAUSAL, "bf16"),
+    Benchmark("back-attention", (4, 12, 512, 512), backward=True),
+    Benchmark("back-channels", (4, 21, 256, 256), _CHANNELS, backward=True),
+    Benchmark("back-attention-bf16", (4, 12, 512, 512), dtype="bf16", backward=True),
+    Benchmark("back-log-vocabulary", (128, 50257), _LOG, backward=True),
+    Benchmark("back-log-ten", (60000, 10), _LOG, backward=True),
 )
 
 # Each case moves at least 256 MB, so that a GPU's cache and launch time count for little.
 GPU_SUITES = {
     "bandwidth": tuple(
-        Case(f"rows-{length}-{dtype}", ((1 << 26) // length, length), dtype=dtype)
+        Benchmark(f"rows-{length}-{dtype}", ((1 << 26) // length, length), dtype=dtype)
         for dtype in ("f32", "bf16")
         for length in (1024, 4096, 16384, 32768)
     ),
     "patterns": (
-        Case("masked", (4, 16, 1024, 1024), _SCALED, extras=("padding",)),
-        Case("masked-bf16", (4, 16, 1024, 1024), _SCALED, "bf16", extras=("padding",)),
-        Case("causal", (4, 16, 1024, 1024), _CAUSAL),
-        Case("causal-bf16", (1, 16, 2048, 2048), _CAUSAL, "bf16"),
-        Case("short-8", (1 << 22, 8)),
-        Case("short-10", (1 << 22, 10)),
-        Case("long-vocabulary", (512, 128256)),
-        Case("long-few", (8, 1 << 22)),
-        Case("inner-channels", (32, 21, 256, 256), _CHANNELS),
-        Case("inner-first-axis", (8192, 4096), Options(axis=0)),
+        Benchmark("masked", (4, 16, 1024, 1024), _SCALED, extras=("padding",)),
+        Benchmark("masked-bf16", (4, 16, 1024, 1024), _SCALED, "bf16", extras=("padding",)),
+        Benchmark("causal", (4, 16, 1024, 1024), _CAUSAL),
+        Benchmark("causal-bf16", (1, 16, 2048, 2048), _CAUSAL, "bf16"),
+        Benchmark("short-8", (1 << 22, 8)),
+        Benchmark("short-10", (1 << 22, 10)),
+        Benchmark("long-vocabulary", (512, 128256)),
+        Benchmark("long-few", (8, 1 << 22)),
+        Benchmark("inner-channels", (32, 21, 256, 256), _CHANNELS),
+        Benchmark("inner-first-axis", (8192, 4096), Options(axis=0)),
     ),
 }
 
@@ -136,13 +137,13 @@ _ATTENTION_FEATURES: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
 _FAMILIES = ("rows", "classes", "axis", "attention")
 
 
-def random_cases(count: int, seed: int) -> list[Case]:
+def random_cases(count: int, seed: int) -> list[Benchmark]:
     """Families and attention's features take turns. Sizes are log-uniform, from 50 thousand to 30 million entries."""
     random = np.random.default_rng(seed)
     return [_random_case(random, number) for number in range(count)]
 
 
-def _random_case(random: np.random.Generator, number: int) -> Case:
+def _random_case(random: np.random.Generator, number: int) -> Benchmark:
     def between(low: float, high: float) -> int:
         return max(1, round(math.exp(random.uniform(math.log(low), math.log(high)))))
 
@@ -167,7 +168,7 @@ def _random_case(random: np.random.Generator, number: int) -> Case:
     backward = bool(random.random() < 0.25)
     options = replace(options, from_logits=backward and (options.softcap is not None or bool(random.random() < 0.3)))
     dtype = str(random.choice(["f32"] * 5 + ["f16", "bf16", "f64"]))
-    return Case(
+    return Benchmark(
         "-".join([str(number), family, *(kind for kind in extras if kind in ("offset", "wide", "filled"))]),
         shape,
         options,

@@ -1,17 +1,22 @@
 """What `check` and `diff` return. docs/verifying.md describes each field."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from softmaxkit.dtypes import Array
 from softmaxkit.sources import Shape
 
-if TYPE_CHECKING:
-    from softmaxkit.verify.diagnosis import Cause
-
 
 class MismatchError(AssertionError):
     """A failed verdict, raised on request."""
+
+
+class Cause(NamedTuple):
+    id: str
+    summary: str
+    fix: str
+    parameters: dict[str, Any]  # what was fitted, as plain JSON data
+    accept_with: dict[str, Any]  # keyword arguments of `check` that make it pass; empty if there are none
 
 
 class Spot(NamedTuple):
@@ -110,7 +115,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict(Comparison):
-    causes: list["Cause"]  # best first
+    causes: list[Cause]  # best first
     errors: Errors
     row_sums: RowSums | None  # forward only
     empty_rows: EmptyRows
@@ -134,9 +139,18 @@ class Difference(Comparison):
     distributions: Distributions | None = None
     transpose: Shape | None = None  # the order of b's axes that gives it a's shape
     maps: Maps | None = field(default=None, repr=False)
+    # Of two dicts:
+    tensors: dict[str, "Difference"] = field(default_factory=dict, repr=False)
+    first_divergence: str | None = None
+    only_in_a: tuple[str, ...] = ()
+    only_in_b: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return "\n".join([super().__str__(), *(_worst_lines(self.errors) if self.errors else [])])
+        lines = [super().__str__(), *(_worst_lines(self.errors) if self.errors else [])]
+        if self.first_divergence is not None:
+            lines.append(f"{self.first_divergence}: {self.tensors[self.first_divergence]}")
+        sides = {"a": self.only_in_a, "b": self.only_in_b}
+        return "\n".join(lines + [f"only in {side}: {', '.join(names[:10])}" for side, names in sides.items() if names])
 
 
 def _worst_lines(errors: Errors) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, get_args
 from softmaxkit import dtypes
 from softmaxkit.dtypes import F32, DType
 from softmaxkit.errors import InputError
-from softmaxkit.options import require_choice, use_python_values
+from softmaxkit.values import require_choice, use_python_values
 
 Compute = Literal["f16", "bf16", "f32", "f64"]
 EmptyPolicy = Literal["zero", "nan", "uniform", "ignore"]

@@ -1,10 +1,8 @@
 """The one sentence that a comparison leads with, without its full stop."""
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from softmaxkit.verify.records import Errors
+from softmaxkit.verify.records import Errors
 
 
 def counted(count: int, noun: str) -> str:
@@ -12,9 +10,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
-def agreement(errors: "Errors") -> str:
+def agreement(errors: Errors) -> str:
     if not errors.finite_entries:
-        return "Nothing finite was compared"
+        return "Nothing finite was compared that could have differed"
     subject = "The 1 entry is" if errors.entries == 1 else f"All {errors.entries:,} entries are"
     if not errors.worst_share:
         return f"{subject} exact"
@@ -26,7 +24,7 @@ def shared_nans(count: int) -> str:
     return f"; both hold NaN in {counted(count, 'place')}" * bool(count)
 
 
-def disagreement(errors: "Errors", row_measure: str) -> str:
+def disagreement(errors: Errors, row_measure: str) -> str:
     """`row_measure` is what else a row can fail by."""
     rows = f"{errors.failing_rows:,} of {counted(errors.rows, 'row')}"
     size = f", by up to {times(errors.worst_share)} the allowance" if errors.worst_share < math.inf else ""

@@ -1,0 +1,88 @@
+"""The language of sweeps. A expression gives terms for each entry of a tile, and is written once for two engines:
+
+generated code (`sweeps`) and NumPy (`softmaxkit.jit.interpreter`). Every number is an f64.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from softmaxkit.dtypes import F32, F64, DType
+
+PER_ENTRY: dict[str, DType] = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
+Form = TypeVar("Form")
+Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering, & | and ~; or a Python float
+
+
+class Term(NamedTuple):
+    kind: Literal["sum", "most", "each", "wide"]  # a row's sum, its maximum without NaN, or one of PER_ENTRY
+    value: Numbers
+
+
+class Entries(ABC, Generic[Form]):
+    """What a expression sees. `form` is a hashable value that may choose between branches."""
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+    @abstractmethod
+    def entry(self, name: str) -> Numbers:
+        """An operand with a value for each entry."""
+
+    @abstractmethod
+    def row(self, name: str) -> Numbers:
+        """An operand with a value for each row."""
+
+    @abstractmethod
+    def number(self, name: str) -> Numbers: ...
+
+    @abstractmethod
+    def where(self, condition: Numbers, if_true: Numbers, if_false: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def equal(self, first: Numbers, second: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def exp(self, value: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def tanh(self, value: Numbers) -> Numbers: ...
+
+    @abstractmethod
+    def log1p(self, value: Numbers) -> Numbers:
+        """For finite values of at least 0."""
+
+    @abstractmethod
+    def binade(self, value: Numbers) -> Numbers:
+        """The power of two at or below the value's size."""
+
+    def flag(self, name: str) -> Numbers:
+        """A boolean operand with a value for each entry."""
+        return self.entry(name) > 0.0
+
+    def larger(self, first: Numbers, second: Numbers) -> Numbers:
+        """`second` if either is NaN."""
+        return self.where(first > second, first, second)
+
+    def smaller(self, first: Numbers, second: Numbers) -> Numbers:
+        """`second` if either is NaN."""
+        return self.where(first < second, first, second)
+
+    def is_nan(self, value: Numbers) -> Numbers:
+        return ~self.equal(value, value)
+
+    def count(self, condition: Numbers) -> Term:
+        return Term("sum", self.where(condition, 1.0, 0.0))
+
+
+Expression = Callable[[Entries[Any]], dict[str, Term]]
+EXPONENT_BITS = 0x7FF << 52
+
+
+class Signature(NamedTuple):
+    """What a expression reads and gives in one form."""
+
+    entries: tuple[str, ...]
+    rows: tuple[str, ...]
+    numbers: tuple[str, ...]
+    terms: tuple[tuple[str, str], ...]  # name and kind

@@ -1,0 +1,1 @@
+"""What `check` and `diff` share: walking two tensors in slabs of rows, and tallying their errors."""

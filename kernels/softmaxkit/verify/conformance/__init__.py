@@ -1,0 +1,1 @@
+"""Inputs that expose the faults of a kernel."""

@@ -1,0 +1,1 @@
+"""`diff`: whether any two tensors are the same."""

@@ -1,0 +1,231 @@
+"""`diff`: compares any two tensors, as values or as distributions."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from softmaxkit import dtypes, system, tiles
+from softmaxkit.binding import reduced_axes
+from softmaxkit.dtypes import Array
+from softmaxkit.errors import EmptyError, InputError
+from softmaxkit.layouts import blocking_of
+from softmaxkit.options import Options
+from softmaxkit.sources import Region, Shape, Source, memory_order, reshaped
+from softmaxkit.streaming import Limits, Progress, unwatched
+from softmaxkit.verify import wording
+from softmaxkit.verify.comparing import views
+from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Slab, working_bytes
+from softmaxkit.verify.comparing.tally import MOST_SAMPLED, Tally, percentiles, spread
+from softmaxkit.verify.diff import rules
+from softmaxkit.verify.diff.magnitude import Magnitude, magnitude_of
+from softmaxkit.verify.diff.rules import SIDES, DiffForm, Rule
+from softmaxkit.verify.records import Difference, Distributions, Errors
+from softmaxkit.verify.tolerance import precision_of
+
+SLOPE_SUMS = ("lean", "lean_squared", "weight")
+STANDARD_ERRORS = 3.0
+MOST_PROBABILITY = 1.02  # a probability of 1 that was rounded up
+
+
+def compare(
+    a: Source,
+    b: Source,
+    rule: Rule,
+    options: Options,
+    limits: Limits,
+    rows: Source | None = None,
+    progress: Progress = unwatched,
+    with_maps: bool = False,
+) -> Difference:
+    """`a` is the reference. Of `options`, the axes and the layout count."""
+    for name, source in (("a", a), ("b", b)):
+        if source.dtype.kind not in "biu" and not dtypes.is_float(source.dtype):
+            raise InputError(f"{dtypes.name_of(source.dtype)} values can't be compared", operand=name)
+    rank = max(len(a.shape), len(b.shape))
+    a, b = (_logical(source, options, rank) for source in (a, b))
+    if a.shape == b.shape:
+        return _Diff(a, b, rule, options, limits, rows).difference(progress, with_maps)
+    summary, order = f"The shapes differ: {list(a.shape)} and {list(b.shape)}", views.transposing(b.shape, a.shape)
+    if order is None or not math.prod(a.shape):
+        return Difference(False, summary + ".")
+    turned = _Diff(a, views.Rearranged(b, order), rule, options, limits, rows).difference(progress, False)
+    outcome = "the values match" if turned.passed else "the values still differ"
+    return Difference(False, f"{summary}; with the second transposed by {list(order)}, {outcome}.", transpose=order)
+
+
+def _logical(source: Source, options: Options, rank: int) -> Source:
+    """A tensor with one axis fewer than the other is taken to be its dense form."""
+    blocking = blocking_of(options, source.shape) if len(source.shape) == rank else None
+    return blocking.logical(source) if blocking else source
+
+
+class _Slope(NamedTuple):
+    """b over a, across the whole tensor. Rounding errors cancel in it, so it shows a factor that no entry does."""
+
+    factor: float
+    share: float  # of its allowance
+
+    @classmethod
+    def of(cls, sums: Array, most: float) -> "_Slope | None":
+        lean, lean_squared, weight = sums.tolist()
+        if not (weight and most):
+            return None
+        # With few entries the errors don't cancel, and their own size widens the allowance.
+        return cls(1 + lean / weight, abs(lean) / (most * weight + STANDARD_ERRORS * math.sqrt(lean_squared)))
+
+
+class _Diff:
+    def __init__(self, a: Source, b: Source, rule: Rule, options: Options, limits: Limits, rows: Source | None) -> None:
+        if not math.prod(a.shape):
+            raise EmptyError(f"shape {list(a.shape)} has no entries, so there is nothing to compare", operand="a")
+        shape = a.shape or (1,)
+        a, b, axes = reshaped(a, shape), reshaped(b, shape), reduced_axes(options, len(shape))
+        self.rule, self.grid, self.a = rule, _grid(a, b, axes, limits), a
+        self.rows = rows and views.counted_rows(rows, shape, axes)
+        length = math.prod(shape[axis] for axis in axes)
+        if rule.kind == "logits" and length == 1:
+            reason = f"the rows of {list(shape)} have one entry, which a shift makes equal to any other"
+            raise InputError(reason, {"kind": "values"}, *[{"axis": "N"}] * (math.prod(shape) > 1), operand="a")
+        self.k = min(rule.top_k, length)
+        self.integers = not (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype)) and rule.kind == "values"
+        by_kl = rule.max_kl is not None
+        self.needs_magnitude = not (self.integers or by_kl or rule.atol is not None or rule.kind == "probabilities")
+        by_rows = self.needs_magnitude and rule.kind == "values"
+        self.form = DiffForm(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
+        self.precision = precision_of(a.dtype).coarser(precision_of(b.dtype))
+        a, b = views.Remembering(a), views.Remembering(b)
+        self.readers: dict[str, Callable[[Region], Array]] = {"expected": a.read, "observed": b.read}
+        self.readers["same"] = lambda region: a.read(region) == b.read(region)
+        self._samples: list[Array] = []
+
+    def difference(self, progress: Progress, with_maps: bool) -> Difference:
+        rule = self.rule
+        magnitude = magnitude_of(self.a, self.rows) if self.needs_magnitude else Magnitude(0.0, math.inf)
+        numbers = self._numbers(magnitude)
+        tally = Tally(self.grid, numbers, with_maps)
+        sums = sum(self.grid.walk(self.readers, numbers, lambda slab: self._examine(slab, tally), progress))
+        errors = tally.errors()
+        if rule.kind == "probabilities" and (tally.largest["negative"] > 0 or tally.largest["peak"] > MOST_PROBABILITY):
+            raise InputError("values outside 0 to 1 are no probabilities; compare them as logits", operand="a")
+        slope = _Slope.of(np.asarray(sums), numbers["most_slope"])
+        if slope and slope.share > 1:
+            errors = errors._replace(worst_share=max(errors.worst_share, slope.share))
+        by_entry = (
+            f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol'] + numbers['by_magnitude'] * magnitude.median:.3g}"
+        )
+        return Difference(
+            passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
+            summary=_summary(errors, slope),
+            errors=errors,
+            rule=f"KL <= {rule.max_kl:g} in each row" if self.form.by_kl else by_entry,
+            magnitude=magnitude.median if self.needs_magnitude else None,
+            slope=slope.factor if slope else None,
+            distributions=None if rule.kind == "values" else self._distributions(tally),
+            maps=tally.canvas.maps if tally.canvas else None,
+        )
+
+    def _numbers(self, magnitude: Magnitude) -> dict[str, float]:
+        precision = self.precision
+        return self.rule.numbers(precision, self.integers) | {
+            "magnitude": magnitude.median,
+            "fills_from": magnitude.fills_from,
+            "max_kl": self.rule.max_kl or 0.0,
+            "inverse_eps": 1 / precision.eps,
+            "floor": precision.floor,
+            "smallest_normal": precision.smallest_normal,
+            "least_sloped": 2 * precision.smallest_normal,  # below, rounding and flushing are not relative
+        }
+
+    def _examine(self, slab: Slab, tally: Tally) -> Array:
+        """Returns the slab's part of the slope's sums."""
+        counted, rows = slab.per_row(self.rows) if self.rows else None, slab.rows
+        if self.form.by_rows:
+            self._find_row_magnitudes(slab)
+        if self.rule.kind != "values":
+            self._survey(slab)
+        slab.visit(rules.measure, self.form, lambda tile, terms: tally.add_tile(slab, counted, tile, terms))
+        with np.errstate(all="ignore"):
+            share = np.fmax(rows["kl"] / self.rule.max_kl, 0.0) if self.rule.max_kl is not None else rows["worst"]
+        if self.rule.kind == "logits":  # a shift can make a row's one live entry equal to anything
+            rows["finite"] = rows["telling"] = np.maximum(rows["live"] - 1, 0)
+        tally.add_rows(slab, counted, share)
+        chosen = slice(None) if counted is None else counted
+        if self.rule.kind != "values":
+            self._add_distributions(tally, {name: values[chosen] for name, values in rows.items()})
+        return np.array([rows[name][chosen].sum() if name in rows else 0.0 for name in SLOPE_SUMS])
+
+    def _find_row_magnitudes(self, slab: Slab) -> None:
+        """The tensor's magnitude: doubled as far as the row's median allows, or held to a few of its means."""
+        rows = slab.rows
+        slab.sweep(rules.find_sizes, self.form)
+        doublings = sum(2 * rows[f"reaching {level}"] > rows["sized"] for level in rules.ROW_LEVELS)
+        is_distribution = abs(rows["mass"] - 1) <= rules.MASS_SLACK
+        with np.errstate(all="ignore"):
+            raised = np.ldexp(slab.numbers["magnitude"], doublings * (rows["low"] <= rules.MOST_LOW * rows["sized"]))
+            rows["magnitude"] = np.fmin(raised, rules.MOST_MEANS * rows["size"] / rows["sized"])
+        rows["is_distribution"] = is_distribution.astype(np.float64)
+
+    def _survey(self, slab: Slab) -> None:
+        """Each row's peak, its k-th largest value and, for logits, the shift between the two sides."""
+        rows = slab.rows
+        slab.sweep(rules.find_peaks, self.form)
+        rows |= {f"{side}_level": rows[f"{side}_peak"] for side in SIDES}
+        for _ in range(self.k - 1):
+            slab.sweep(rules.descend, self.form)
+            for side in SIDES:
+                short = rows[f"{side}_reaching"] < self.k
+                rows[f"{side}_level"] = np.where(short, rows[f"{side}_next"], rows[f"{side}_level"])
+        if self.rule.kind == "logits":
+            slab.sweep(rules.weigh, self.form)
+            rows |= {f"{side}_log_total": np.log(np.maximum(rows[f"{side}_total"], 1.0)) for side in SIDES}
+            with np.errstate(all="ignore"):
+                shift = sum(rows[f"observed_{name}"] - rows[f"expected_{name}"] for name in ("peak", "log_total"))
+            rows["shift"] = np.where(np.isfinite(shift) & (rows["moved"] > 0), shift, 0.0)
+
+    def _add_distributions(self, tally: Tally, rows: dict[str, Array]) -> None:
+        kl, variation, peaks = rows["kl"], np.minimum(rows["variation"], 1.0), rows["expected_peak"]
+        top_1, top_k = np.count_nonzero(rows["common_top_1"]), np.minimum(rows["common_top_k"], self.k).sum()
+        tally.count({"top_1": top_1, "top_k": top_k})
+        tally.raise_to(None, {"kl": kl, "variation": variation, "peak": peaks[peaks < np.inf]})
+        if "negative" in rows:
+            tally.raise_to(None, {"negative": rows["negative"]})
+        places = spread(len(kl), MOST_SAMPLED / math.prod(self.grid.row_shape))
+        self._samples.append(np.array([kl[places], variation[places]]))
+
+    def _distributions(self, tally: Tally) -> Distributions:
+        kl, variation = np.sort(np.concatenate(self._samples, 1))
+        counts, largest = tally.counts, tally.largest
+        return Distributions(
+            kl=percentiles(kl, largest["kl"]),
+            total_variation=percentiles(variation, largest["variation"]),
+            top_1=counts["top_1"] / counts["rows"],
+            top_k=counts["top_k"] / (counts["rows"] * self.k),
+            k=self.k,
+        )
+
+
+def _grid(a: Source, b: Source, axes: Shape, limits: Limits) -> Grid:
+    """Tiles hold whole rows, unless that makes for short reads."""
+    shape, threads = a.shape, limits.threads or system.usable_cores()
+    row = tuple(length if axis in axes else 1 for axis, length in enumerate(shape))
+    entry_bytes = a.dtype.itemsize + b.dtype.itemsize + working_bytes(math.prod(row))
+    most = max(1, limits.budget // (threads * entry_bytes))
+    tensors = [(memory_order(source), source.dtype.itemsize) for source in (a, b)]
+    fit = tiles.fit(row, shape, tensors, most)
+    if fit is None or fit.run < tiles.GOOD_RUN_BYTES // 32:
+        fit = tiles.fit((1,) * len(shape), shape, tensors, most)
+    assert fit is not None
+    threads = min(threads, tiles.count(shape, fit.tile))
+    return Grid(shape, axes, memory_order(a), fit.tile, threads, math.prod(shape) > MOST_INTERPRETED)
+
+
+def _summary(errors: Errors, slope: _Slope | None) -> str:
+    if errors.failing_rows:
+        sentence = wording.disagreement(errors, "distribution")
+    elif slope and slope.share > 1:
+        sentence = f"B is {slope.factor:.6g} times A throughout, which rounding doesn't explain"
+    else:
+        sentence = wording.agreement(errors)
+    return f"{sentence}{wording.shared_nans(errors.both_nan)}."
