@@ -13,8 +13,12 @@ HEAD = """# tools/write_stub.py writes this file.
 
 from typing import Any, Literal, Optional, Union
 
-from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
-from softmaxkit.verify.records import Difference, MismatchError, Verdict
+from softmaxkit.errors import BackendError
+from softmaxkit.errors import InputError
+from softmaxkit.errors import SoftmaxkitError
+from softmaxkit.verify.records import Difference
+from softmaxkit.verify.records import MismatchError
+from softmaxkit.verify.records import Verdict
 
 __version__: str
 """

@@ -11,7 +11,11 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["softmaxkit_cli"]) if __name__ == "__main__" else nullcontext():
     from softmaxkit import tiles
     from softmaxkit_cli.errors import CommandError
-    from softmaxkit_cli.formats import names, npz, safetensors  # noqa: F401 (instrumented)
+    from softmaxkit_cli.formats import (
+        names,
+        npz,  # noqa: F401 (instrumented)
+        safetensors,  # noqa: F401 (instrumented)
+    )
     from softmaxkit_cli.formats.files import Files
 
 

@@ -69,7 +69,7 @@ def _through_copy(problem: Problem, threads: int | None) -> Kernel:
 class _Stages:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.lanes = problem, _lanes(problem)
-        self.count = len(formulas.passes(formula_of(problem))) - 1
+        self.count = len(formulas.passes(formula_of(problem), guessing=False)) - 1
         self.kernels: dict[object, kernels.Staged] = {}
 
     def start(self) -> Array:

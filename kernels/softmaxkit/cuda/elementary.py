@@ -36,8 +36,8 @@ def _facts(format: shared.Format, polynomial: tuple[float, ...]) -> dict[str, An
 # As a constexpr, the table is part of the key that Triton caches kernels by.
 FACTS = tl.constexpr(
     {
-        "fp32": _facts(shared.FORMATS["float"], shared.EXP_POLYNOMIALS["f32"]),
-        "fp64": _facts(shared.FORMATS["double"], shared.EXP_POLYNOMIALS["f64"]),
+        "fp32": _facts(shared.FORMATS["float"], shared.EXP_POLYNOMIALS["f32", 1]),
+        "fp64": _facts(shared.FORMATS["double"], shared.EXP_POLYNOMIALS["f64", 1]),
     }
 )
 

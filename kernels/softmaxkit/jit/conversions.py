@@ -67,13 +67,13 @@ def _decode_small_float(raw: Value, dtype: dtypes.DType) -> Value:
 
 def _encode_bf16(value: Value, target: Target, plain_nans: bool) -> Value:
     """To nearest, ties to even."""
-    if target.converts_bf16 and value.lanes % 16 == 0:
-        convert = "llvm.x86.avx512bf16.cvtneps2bf16.512"  # it takes subnormal numbers for 0
-        halves = (value.part(first, 16) for first in range(0, value.lanes, 16))
-        return concatenate([value.code.call(Type("bfloat", 16), convert, half).bits() for half in halves])
-    bits = (value if plain_nans else select(value.equals(value), value, math.nan)).bits()
     if target.converts_bf16:
-        bits = select((bits & 0x7F800000).equals(0), bits & -0x80000000, bits)
+        convert = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"  # it takes subnormal numbers for 0
+        pairs = ((value.part(first + 16, 16), value.part(first, 16)) for first in range(0, value.lanes, 32))
+        return concatenate([value.code.call(Type("bfloat", 32), convert, *pair).bits() for pair in pairs]).part(
+            0, value.lanes
+        )
+    bits = (value if plain_nans else select(value.equals(value), value, math.nan)).bits()
     return (bits + (((bits >> 16) & 1) + 0x7FFF)).view("i16").shuffle(range(1, 2 * value.lanes, 2))
 
 

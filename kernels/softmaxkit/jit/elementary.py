@@ -2,30 +2,30 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
-from softmaxkit.jit.builder import Term, Value, intrinsic, maximum, minimum, select, unify
+from softmaxkit.jit.builder import Term, Type, Value, concatenate, intrinsic, maximum, minimum, select, unify
+from softmaxkit.jit.target import Target
 
-# Multiples of exp(r) for |r| <= 0.3472, by result type, lowest power first, with their relative errors.
+# exp(z) is 2 ** (n / entries) * exp(r), where a table has the powers of two between 1 and 2. These are multiples of
+# exp(r), by result type and the table's entries, lowest power first, with their relative errors.
 # The highest coefficient is 1 and left out: a common factor cancels in a softmax, and it saves a product.
 # tools/fit_polynomials.py makes them.
-EXP_POLYNOMIALS = {
-    "bf16": (6.035847, 6.0372825, 3.0482094),  # 7.5e-05
-    "f16": (24.120852, 24.11998, 12.061494, 4.0502205),  # 2.6e-06
-    "f32": (120.51755, 120.5175, 60.257427, 20.087358, 5.051646),  # 7.8e-08
-    "f64": (
-        3637925.707420055,
-        3637925.7074200786,
-        1818962.8537099268,
-        606320.9512326559,
-        151580.2378156624,
-        30316.047750600195,
-        5052.67445030548,
-        721.8070485943032,
-        90.22754268080548,
-        10.055250489162324,
-    ),  # 2.3e-16
+# fmt: off
+EXP_POLYNOMIALS: dict[tuple[str, int], tuple[float, ...]] = {
+    ("bf16", 1): (6.035779, 6.037209, 3.048118,),  # 7.5e-05
+    ("bf16", 32): (1.0000412,),  # 3.1e-05
+    ("f16", 1): (24.120642, 24.119774, 12.061385, 4.050129,),  # 2.6e-06
+    ("f16", 32): (2.0000155, 2.0000465,),  # 5.8e-08
+    ("f32", 1): (120.51675, 120.5167, 60.257034, 20.087221, 5.0515566,),  # 7.6e-08
+    ("f32", 32): (2.0000155, 2.0000465,),  # 5.8e-08
+    ("f64", 1): (3637908.531859736, 3637908.5318597592, 1818954.2659297683, 606318.0886392994, 151579.52216726716,
+        30315.90461987389, 5052.650596166585, 721.8036542449647, 90.2271121536779, 10.055146649281683,),  # 2.2e-16
+    ("f64", 16): (720.0108507640057, 720.0108507640074, 360.0054253819991, 120.00180843159492, 30.000452133337706,
+        6.00021099196823,),  # 9.1e-18
 }
+# fmt: on
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
 # Up to this size a peak is taken off in the exponent, which is exact. From here on z - peak is exact instead,
 # for every z near enough to matter.
@@ -63,9 +63,13 @@ class Shift(NamedTuple):
 class Elementary:
     """Functions of vectors of `element`, accurate enough for a result of the dtype named `precision`."""
 
-    def __init__(self, element: str, precision: str, has_fma: bool) -> None:
-        self.element, self.format, self.has_fma = element, FORMATS[element], has_fma
-        self.polynomial = EXP_POLYNOMIALS[precision]
+    def __init__(self, element: str, precision: str, target: Target) -> None:
+        self.element, self.format, self.has_fma = element, FORMATS[element], target.fma
+        # One instruction picks from two of AVX-512's registers. Smaller tables save no more than they cost.
+        entries = 1024 // Type(element).bits
+        self.entries = entries if target.vector_bytes == 64 and (precision, entries) in EXP_POLYNOMIALS else 1
+        self.polynomial = EXP_POLYNOMIALS[precision, self.entries]
+        self.gain = math.log2(self.polynomial[0]) + 1  # powers of two by which a term may exceed its shift's headroom
         self.precise = precision in ("f32", "f64")
 
     def multiply_add(self, first: Term, second: Term, addend: Term) -> Value:
@@ -75,20 +79,23 @@ class Elementary:
     def fixed_shift(self, base: Term, headroom: int) -> Shift:
         """Makes `shifted_exp(base)` about 2 ** headroom times the polynomial's constant term."""
         exponent = self.format.exponent_bias + headroom
-        return Shift(base, self.format.rounder + exponent, -exponent * LN_2)
+        return Shift(base, self.format.rounder / self.entries + exponent, -exponent * LN_2)
 
     def shift(self, peak: Value, headroom: int) -> Shift:
         """Like `fixed_shift`, without the error of rounding z - peak, which reaches 32 eps in f32."""
         direct = abs(peak) < LARGEST_DIRECT_PEAK
         base = select(direct, 0.0, peak)
-        power = self.multiply_add(select(direct, peak, 0.0), LOG2_E, self.format.rounder) - self.format.rounder
+        # An even power, so that a tie in `_split` goes the same way under every shift.
+        power = (
+            self.multiply_add(select(direct, peak, 0.0), LOG2_E / 2, self.format.rounder) - self.format.rounder
+        ) * 2.0
         exponent = (self.format.exponent_bias + headroom) - power
-        return Shift(base, exponent + self.format.rounder, exponent * -LN_2)
+        return Shift(base, exponent + self.format.rounder / self.entries, exponent * -LN_2)
 
     def shifted_exp(self, z: Value, shift: Shift) -> Value:
         """exp(z) times a factor that depends only on `shift`. z must not be far above the shift's peak."""
         based = z - shift.base if shift.base else z
-        power, remainder = self._split(maximum(shift.floor, based), shift.rounder)
+        power, remainder = self._split(maximum(shift.floor, based), shift.rounder, self.entries)
         *lower, highest = self.polynomial
         return self._horner(remainder, lower, remainder + highest) * power
 
@@ -120,22 +127,35 @@ class Elementary:
 
     def _decay(self, u: Value) -> tuple[Value, Value]:
         """exp(-2|u|), and that less 1, each to full relative precision."""
-        shift = self.fixed_shift(0.0, 0)
-        power, remainder = self._split(maximum(shift.floor, abs(u) * -2.0), shift.rounder)
+        bias = self.format.exponent_bias
+        power, remainder = self._split(maximum(-bias * LN_2, abs(u) * -2.0), self.format.rounder + bias, 1)
         *lower, highest = [1 / math.factorial(term) for term in range(2, self.format.series_terms + 1)]
         series = self._horner(remainder, lower, remainder.like(highest))
         less_one = self.multiply_add(remainder * remainder, series, remainder)
         return self.multiply_add(power, less_one, power), self.multiply_add(power, less_one, power - 1.0)
 
-    def _split(self, z: Value, rounder: Term) -> tuple[Value, Value]:
+    def _split(self, z: Value, rounder: Term, entries: int) -> tuple[Value, Value]:
         """A power of two and a remainder r, such that exp(z) is proportional to power * exp(r)."""
         rounded = self.multiply_add(z, LOG2_E, rounder)
-        power, whole = (rounded.bits() << self.format.mantissa_bits).view(self.element), rounded - rounder
+        bits, whole = rounded.bits() << (self.format.mantissa_bits - entries.bit_length() + 1), rounded - rounder
+        power = (bits + self._from_table(rounded.bits()) if entries > 1 else bits).view(self.element)
         if self.has_fma and self.element == "float":
             # f32's ln(2) is off by only 0.016 eps, so a term 2 ** -126 of the peak gains just 2 eps of error.
             return power, self.multiply_add(whole, -LN_2, z)
         remainder = self.multiply_add(whole, -self.format.ln_2_high, z)
         return power, self.multiply_add(whole, -self.format.ln_2_low, remainder)
+
+    def _from_table(self, index: Value) -> Value:
+        """The mantissa of 2 ** (j / entries), for the j in the low bits, less the bits that j itself brings there."""
+        code, element, lanes, one = index.code, index.type.element, self.entries // 2, 1 << self.format.mantissa_bits
+        powers = (Decimal(2) ** (Decimal(j) / self.entries) for j in range(self.entries))
+        table = [round((power - 1) * one) - j * one // self.entries for j, power in enumerate(powers)]
+        low, high = code.vector(table[:lanes], element), code.vector(table[lanes:], element)
+        pick = f"llvm.x86.avx512.vpermi2var.{'d' if element == 'i32' else 'q'}.512"
+        parts = [
+            code.call(low.type, pick, low, index.part(first, lanes), high) for first in range(0, index.lanes, lanes)
+        ]
+        return concatenate(parts).part(0, index.lanes)
 
     def _horner(self, point: Value, lower: Sequence[float], value: Value) -> Value:
         for coefficient in reversed(lower):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from softmaxkit.jit.builder import Value, maximum
+from softmaxkit.jit.builder import Value, maximum, minimum
 
-State = list[Value]  # the running value, and for a compensated sum what rounding has taken from it
+Named = dict[str, Value]
 
 
 class Reduction(NamedTuple):
@@ -14,36 +14,69 @@ class Reduction(NamedTuple):
     combine: Callable[[Value, Value], Value]
     is_sum: bool = False
     compensated: bool = False  # within a block; between blocks every sum is
+    losers_to: str | None = None  # of a maximum: the sum that takes in every other value
 
-    @property
-    def parts(self) -> int:
-        return 1 + self.compensated
 
-    def fold(self, terms: Value, lanes: int) -> Value:
+def carry_of(name: str) -> str:
+    """The name of what rounding has taken from a sum."""
+    return f"{name} carry"
+
+
+class Reductions(dict[str, Reduction]):
+    """Those of one pass, by name. They advance together, since one may feed another."""
+
+    def start(self) -> dict[str, float]:
+        """A block's running state before its first entry."""
+        carries = {carry_of(name): 0.0 for name, reduction in self.items() if reduction.compensated}
+        return {name: reduction.identity for name, reduction in self.items()} | carries
+
+    def add(self, state: Named, terms: Named) -> Named:
+        """Take in a patch's terms. Each part of the state waits on one operation only."""
+        terms, after = self._with_losers(self.fold(terms, next(iter(state.values())).lanes), state), {}
+        for name, reduction in self.items():
+            after[name] = reduction.combine(terms[name], state[name])
+            if reduction.compensated:
+                after[carry_of(name)] = state[carry_of(name)] + (terms[name] - (after[name] - state[name]))
+        return after
+
+    def results(self, state: Named) -> Named:
+        return {name: state[name] + state[carry_of(name)] if self[name].compensated else state[name] for name in self}
+
+    def combine(self, first: Named, second: Named) -> Named:
+        first = self._with_losers(first, second)
+        return {name: reduction.combine(first[name], second[name]) for name, reduction in self.items()}
+
+    def fold(self, terms: Named, lanes: int) -> Named:
         """Combine each run of `lanes` lanes with the others, as a tree."""
-        groups = terms.lanes // lanes
+
+        def part(start: int, count: int) -> Named:
+            return {name: value.part(start, count) for name, value in terms.items()}
+
+        groups = next(iter(terms.values())).lanes // lanes
         if groups == 1:
             return terms
         half = groups // 2 * lanes
-        folded = self.fold(self.combine(terms.part(0, half), terms.part(half, half)), lanes)
-        return self.combine(folded, terms.part(2 * half, lanes)) if groups % 2 else folded
+        folded = self.fold(self.combine(part(0, half), part(half, half)), lanes)
+        return self.combine(folded, part(2 * half, lanes)) if groups % 2 else folded
 
-    def add(self, state: State, terms: Value) -> State:
-        """Take in a patch's terms. Each part of the state waits on one addition only."""
-        term = self.fold(terms, state[0].lanes).cast(state[0].type.element)
-        total = self.combine(term, state[0])
-        return [total, state[1] + (term - (total - state[0]))] if self.compensated else [total]
+    def merged_start(self) -> dict[str, float]:
+        """A row's totals before its first block."""
+        return self.start() | {carry_of(name): 0.0 for name, reduction in self.items() if reduction.is_sum}
 
-    def value(self, state: State) -> Value:
-        return state[0] + state[1] if self.compensated else state[0]
+    def merge(self, totals: Named, partials: Named) -> Named:
+        """Take in a block's results. Kahan's sum stays accurate over any number of blocks."""
+        partials, after = self._with_losers(partials, totals), {}
+        for name, reduction in self.items():
+            term = partials[name] + totals[carry_of(name)] if reduction.is_sum else partials[name]
+            after[name] = reduction.combine(term, totals[name])
+            if reduction.is_sum:
+                after[carry_of(name)] = term - (after[name] - totals[name])
+        return after
 
-    def merge(self, total: Value, carry: Value, partial: Value) -> tuple[Value, Value]:
-        """Take in a block's result. Kahan's sum stays accurate over any number of blocks."""
-        if not self.is_sum:
-            return self.combine(partial, total), carry
-        term = partial + carry
-        merged = total + term
-        return merged, term - (merged - total)
+    def _with_losers(self, first: Named, second: Named) -> Named:
+        """`first`, with the value that each such maximum is about to drop added to its sum."""
+        feeding = {one.losers_to: name for name, one in self.items() if one.losers_to}
+        return first | {total: first[total] + minimum(second[name], first[name]) for total, name in feeding.items()}
 
 
 def _any_bit(first: Value, second: Value) -> Value:

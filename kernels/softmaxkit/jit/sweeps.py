@@ -67,7 +67,7 @@ class _Generator(Entries[Any]):
         self.code = Function("sweep", POINTER)
         self.lanes = cpu.vector_bytes // 8
         self.vector = Type("double", self.lanes)
-        self.elementary = Elementary("double", "f64", cpu.fma)
+        self.elementary = Elementary("double", "f64", cpu)
         self.kinds = dict(signature.terms)
         self.reduced = [name for name, kind in signature.terms if kind not in PER_ENTRY]
         self._offset = 0

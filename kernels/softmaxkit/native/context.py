@@ -13,7 +13,7 @@ from softmaxkit.jit.conversions import ELEMENTS
 from softmaxkit.jit.elementary import Elementary
 from softmaxkit.jit.formula import FLOAT_FIELDS
 from softmaxkit.jit.pool import CALL_FIELDS
-from softmaxkit.jit.reductions import Reduction
+from softmaxkit.jit.reductions import Named, Reductions
 from softmaxkit.jit.target import Target
 from softmaxkit.native import formulas
 from softmaxkit.native.variant import FIELD_BYTES, STATE_BYTES, Variant
@@ -51,12 +51,13 @@ class Context:
         self.variant, self.target = variant, target
         self.code = Function("kernel", POINTER, POINTER, POINTER, INDEX)
         self.frame, self.scratch = self.code.arguments[:2]
-        self.passes = formulas.passes(variant.formula)
+        self.passes = formulas.passes(variant.formula, variant.guesses)
         self.walkers = {walker.name: walker for walker in variant.walkers}
         self.element = ELEMENTS[variant.formula.compute]
         self.size = Type(self.element).bits // 8
         self.lanes = vector_lanes(variant.formula.compute, target)
-        self.math = Elementary(self.element, variant.formula.precision, target.fma)
+        self.math = Elementary(self.element, variant.formula.precision, target)
+        self.flushes = target.is_x86 and (variant.formula.takes_logits or variant.formula.operation.logarithmic)
         self.only_block: Value | None = None  # a stage works on one block at a time
         self.first_readers: dict[str, int] = {}  # the pass that brings each operand into the cache
         self._frame_fields = [*CALL_FIELDS, *self.walkers, *FLOAT_FIELDS, *variant.constant_fields()]
@@ -76,7 +77,7 @@ class Context:
     def is_last(self, turn: Turn) -> bool:
         return turn.number == len(self.passes) - 1
 
-    def reductions(self, turn: Turn) -> dict[str, Reduction]:
+    def reductions(self, turn: Turn) -> Reductions:
         return self.passes[turn.number].reductions
 
     def strides(self, name: str) -> tuple[Value, Value]:
@@ -130,13 +131,12 @@ class Context:
         assert offset < STATE_BYTES
         return unit.state + (self.code.value(row) * self.size + offset)
 
-    def record(self, turn: Turn, name: str, block: Block, row: Term, partial: Value) -> None:
-        """Merge a block's result for some rows into their totals."""
-        total = self.field(turn.unit, name, row)
+    def record(self, turn: Turn, block: Block, row: Term, partials: Named) -> None:
+        """Merge a block's results for some rows into their totals."""
         if self.variant.blocked and not self.variant.staged:
-            reduction, carry = self.reductions(turn)[name], self.field(turn.unit, f"{name} carry", row)
-            first = block.number.equals(0)
-            before = select(first, reduction.identity, total.load(partial.type))
-            partial, left = reduction.merge(before, select(first, 0.0, carry.load(partial.type)), partial)
-            carry.store(left)
-        total.store(partial)
+            reductions, type, first = self.reductions(turn), next(iter(partials.values())).type, block.number.equals(0)
+            starts = reductions.merged_start().items()
+            totals = {name: select(first, start, self.field(turn.unit, name, row).load(type)) for name, start in starts}
+            partials = reductions.merge(totals, partials)
+        for name, value in partials.items():
+            self.field(turn.unit, name, row).store(value)

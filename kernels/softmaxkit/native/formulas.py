@@ -7,14 +7,18 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from softmaxkit.jit.builder import Term, Value, clamp, maximum, select
-from softmaxkit.jit.elementary import Elementary, Shift
+from softmaxkit.jit.builder import Term, Value, clamp, maximum, minimum, select
+from softmaxkit.jit.elementary import LARGEST_DIRECT_PEAK, LOG2_E, Elementary, Shift
 from softmaxkit.jit.formula import Formula
-from softmaxkit.jit.reductions import ANY_BIT, COMPENSATED_SUM, MAXIMUM, SUM, Reduction
+from softmaxkit.jit.reductions import ANY_BIT, COMPENSATED_SUM, MAXIMUM, SUM, Named, Reductions
 
-Named = dict[str, Value]
 # The peak's term is about 2 ** HEADROOM, so that terms far too small to matter are still normal numbers.
-HEADROOM = 32
+HEADROOM = 52
+# A guessed shift gives the very bits of the right one, while the peak's term lies between these powers of two...
+LEAST_HEADROOM = 26
+LEAST_PLAIN_HEADROOM = 3  # ...or this, if no term is of use that gives a subnormal probability, and those are flushed
+MOST_HEADROOM = 100  # of the whole sum, whose inverse needs room for 24 more bits
+MISSED = "missed"  # not 0 for a row whose shift was guessed too far off
 # The backward pass holds probabilities times 2 ** LIFT: a subnormal one times a gradient can be normal.
 LIFT = 14
 # Not 0 for a row that is empty, holds NaN or has a huge peak. Others get the same bits in fewer steps.
@@ -28,6 +32,7 @@ class Place(Protocol):
     math: Elementary
     ordinary: bool  # no row here is unusual
     all_dropped: bool
+    flushes: bool  # subnormal results become 0
 
     def load(self, name: str) -> Value: ...
     def row(self, name: str) -> Value: ...
@@ -38,37 +43,47 @@ class Place(Protocol):
     def outside_padding(self, value: Value) -> Value: ...
 
 
-class Stash(NamedTuple):
-    """Where a value may be kept for later passes. A term takes the place of its z."""
-
-    writer: int  # the pass that first has it
-    layer: int
-
-
-STASHES = {"z": Stash(0, 0), "term": Stash(1, 0), "y": Stash(0, 0), "dy": Stash(0, 1)}
+# The values that may be kept for later passes, and the layer of the stash that each lies in.
+STASH_LAYERS = {"z": 0, "term": 0, "y": 0, "dy": 1}
 
 
 class Pass(NamedTuple):
-    reductions: dict[str, Reduction]
+    reductions: Reductions
     terms: Callable[[Place], Named] | None  # what each reduction takes in, or `out`. None: no entry is visited
     finish: Callable[[Place], Named] = lambda at: {}  # values per row, for later passes, or `out`
 
 
-def passes(formula: Formula) -> list[Pass]:
+def passes(formula: Formula, guessing: bool) -> list[Pass]:
+    """A `guessing` kernel has no pass for the maximum. It sums with a guessed shift, and again if that missed."""
     total = COMPENSATED_SUM if formula.precision in ("f32", "f64") else SUM
-    peak = Pass({"peak": MAXIMUM}, lambda at: {"peak": z(at)}, finish_peak)
-    normaliser = Pass({"total": total}, lambda at: {"total": term(at)}, finish_total)
-    log_total = Pass({"others": total, "ties": SUM}, winners_apart, finish_log)
-    if not formula.backward:
-        return {
-            "softmax": [peak, normaliser, writing(softmax)],
-            "log-softmax": [peak, log_total, writing(log_softmax)],
-            "logsumexp": [peak, log_total, Pass({}, None, logsumexp)],
-        }[formula.op]
     if not formula.takes_logits:
-        return [Pass({"sum": total, "live": ANY_BIT}, saved_terms, finish_saved), writing(gradient)]
-    summing = [Pass({"sum": total}, lambda at: {"sum": summand(at)})] * (formula.op != "logsumexp")
-    return [peak, normaliser, *summing, writing(gradient)]
+        return [Pass(Reductions(sum=total, live=ANY_BIT), saved_terms, finish_saved), writing(gradient)]
+    normaliser = Pass(Reductions(total=total), lambda at: {"total": term(at)}, finish_total)
+    if formula.op == "log-softmax" and not formula.backward:
+        winner = MAXIMUM._replace(identity=0.0, losers_to="total")
+        normaliser = Pass(Reductions(total=total, winner=winner), winner_apart, finish_log)
+    first = (
+        [with_peak(normaliser)] if guessing else [Pass(Reductions(peak=MAXIMUM), peak_terms, finish_peak), normaliser]
+    )
+    if formula.backward:
+        summing = [Pass(Reductions(sum=total), lambda at: {"sum": summand(at)})] * (formula.op != "logsumexp")
+        return [*first, *summing, writing(gradient)]
+    last = {
+        "softmax": writing(softmax),
+        "log-softmax": writing(log_softmax),
+        "logsumexp": Pass(Reductions(), None, logsumexp),
+    }
+    return [*first, last[formula.op]]
+
+
+def with_peak(normaliser: Pass) -> Pass:
+    """Also finds each row's peak, and from that whether the guess was near enough."""
+
+    def terms(at: Place) -> Named:
+        assert normaliser.terms
+        return normaliser.terms(at) | peak_terms(at)
+
+    return Pass(Reductions(normaliser.reductions, peak=MAXIMUM), terms, lambda at: normaliser.finish(at) | missed(at))
 
 
 def z(at: Place) -> Value:
@@ -95,15 +110,41 @@ def logit(at: Place) -> Value:
     return select(abs(x).equals(math.inf), x, value)
 
 
-def finish_peak(at: Place) -> Named:
+def peak_terms(at: Place) -> Named:
+    return {"peak": z(at)}
+
+
+def top(at: Place) -> Value:
+    """The row's largest logit or sink; 0 in an empty row, whose terms are then all 0."""
     peak = maximum(at.load("sinks"), at.row("peak")) if at.formula.has_sinks else at.row("peak")
-    top = select(peak.equals(-math.inf), 0.0, peak)  # an empty row's terms are then all 0
-    shift = at.math.shift(top, HEADROOM)
-    return {"top": top, UNUSUAL: at.constant(0.0) + shift.base, **shift._asdict()}
+    return select(peak.equals(-math.inf), 0.0, peak)
+
+
+def shift_for(math: Elementary, peak: Value) -> Named:
+    shift = math.shift(peak, HEADROOM)
+    return {UNUSUAL: peak.like(0.0) + shift.base, **shift._asdict()}
+
+
+def finish_peak(at: Place) -> Named:
+    return shift_for(at.math, top(at))
+
+
+def missed(at: Place) -> Named:
+    plain = at.flushes and at.formula.op != "log-softmax" and not at.formula.backward
+    room = at.math.format.exponent_bias - 127  # what a wider type has beyond f32's range
+    least = LEAST_PLAIN_HEADROOM if plain else LEAST_HEADROOM + at.math.format.mantissa_bits - 23
+    headroom = (top(at) - at.row("floor")) * LOG2_E - at.math.format.exponent_bias
+    most = MOST_HEADROOM + room * 3 // 4
+    near = (headroom > least) & (headroom < most - at.math.gain) & ~(at.row("total") > 2.0**most)
+    empty = at.row("peak").equals(-math.inf) & top(at).equals(0.0) & (not at.formula.has_sinks)
+    return {MISSED: select((near & (abs(top(at)) < LARGEST_DIRECT_PEAK)) | empty, at.constant(0.0), 1.0)}
 
 
 def exponential(at: Place, value: Value) -> Value:
     """exp(value), times a factor that is the same all along the row."""
+    if at.formula.per_row and not at.ordinary:  # an infinite peak has a term too, so that only NaN spoils the sum
+        value = select(value.equals(at.row("base")), 0.0, value - at.row("base"))
+        return at.math.shifted_exp(value, Shift(0.0, at.row("rounder"), at.row("floor")))
     return at.math.shifted_exp(value, Shift(0.0 if at.ordinary else at.row("base"), at.row("rounder"), at.row("floor")))
 
 
@@ -132,20 +173,19 @@ def softmax(at: Place) -> Value:
     return at.math.multiply_add(term(at), at.row("inverse"), term(at) * at.row("residue"))
 
 
-def winners_apart(at: Place) -> Named:
+def winner_apart(at: Place) -> Named:
     """The total is 1 + rest, in units of the winner's term. Leaving that term out keeps a tiny rest exact."""
-    wins = z(at).equals(at.row("top"))
-    return {"others": select(wins, 0.0, term(at)), "ties": wins.cast(f"i{z(at).type.bits}")}  # true is -1
+    return {"winner": term(at), "total": at.constant(-0.0)}  # adding -0 costs nothing
 
 
 def finish_log(at: Place) -> Named:
-    others, winners, top = at.row("others"), -at.row("ties"), at.row("top")
+    others, winner = at.row("total"), at.row("winner")
     if at.formula.has_sinks:
-        sink = at.load("sinks")
-        others = select(sink.equals(top), others, others + exponential(at, sink))
-        winners = select(sink.equals(top), winners + 1.0, winners)
-    mass, rest = others + winners, others / exponential(at, top) + (winners - 1.0)
-    return _with_mass(at, mass) | {"log_total": select(mass.equals(0.0), 0.0, at.math.log1p(rest))}
+        sink = exponential(at, at.load("sinks"))
+        others, winner = others + minimum(winner, sink), maximum(sink, winner)
+    mass = others + winner
+    log_total = select(mass.equals(0.0), 0.0, at.math.log1p(others / winner))
+    return _with_mass(at, mass) | {"log_total": log_total, "top": top(at)}
 
 
 def log_softmax(at: Place) -> Value:
@@ -153,9 +193,9 @@ def log_softmax(at: Place) -> Value:
 
 
 def logsumexp(at: Place) -> Named:
-    """An infinite peak is the result, unless the row holds NaN."""
-    value = at.row("top") + select(at.row("top").equals(math.inf), at.row("mass"), at.row("log_total"))
-    return {"out": at.outside_padding(select(at.row("mass").equals(0.0), at.number("empty_fill"), value))}
+    rest = maximum(0.0, at.row("mass") / exponential(at, top(at)) - 1.0)
+    value = select(at.row("mass").equals(0.0), at.number("empty_fill"), top(at) + at.math.log1p(rest))
+    return {"out": at.outside_padding(value)}
 
 
 def saved(at: Place) -> Value:
@@ -228,4 +268,4 @@ def writing(result: Callable[[Place], Value]) -> Pass:
             value = value + at.load("add_to")
         return {"out": at.outside_padding(value)}
 
-    return Pass({}, out)
+    return Pass(Reductions(), out)

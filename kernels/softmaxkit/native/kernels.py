@@ -67,7 +67,7 @@ class Staged(Compiled):
 
     def __init__(self, planner: Planner, follows_affinity: bool) -> None:
         super().__init__(planner, follows_affinity)
-        self.passes = len(formulas.passes(planner.formula))
+        self.passes = len(formulas.passes(planner.formula, guessing=False))
         self.records = self.plan.blocks * math.prod(planner.problem.row_shape)
 
     def reduce(self, stage: int, arrays: Arrays, origin: Shape, totals: Array) -> Callable[[], None]:
@@ -108,11 +108,11 @@ class Split(Staged):
 
 def fresh_totals(problem: Problem) -> Array:
     """Each row's record before any block is merged."""
-    formula = formula_of(problem)
-    record, slots = np.zeros(RECORD_BYTES, np.uint8).view(problem.compute_dtype), staged.record_slots(formula)
-    for one_pass in formulas.passes(formula):
-        for name, reduction in one_pass.reductions.items():
-            record[slots[name]] = reduction.identity
+    record, start = (
+        np.zeros(RECORD_BYTES, np.uint8).view(problem.compute_dtype),
+        staged.record_start(formula_of(problem)),
+    )
+    record[: len(start)] = list(start.values())
     totals = allocate(problem.row_shape, RECORD, problem.order)
     totals[...] = record.view(RECORD)[0]
     return totals

@@ -7,9 +7,10 @@ from functools import reduce
 from softmaxkit.jit import conversions
 from softmaxkit.jit.axes import ramp_name
 from softmaxkit.jit.builder import Term, Type, Value, Variable, select
+from softmaxkit.jit.reductions import Named
 from softmaxkit.native.access import Access, Extent
 from softmaxkit.native.context import Context, Cursor, Turn
-from softmaxkit.native.formulas import STASHES, UNUSUAL, Named
+from softmaxkit.native.formulas import STASH_LAYERS, UNUSUAL
 from softmaxkit.system import cached_property
 
 PADDING = ramp_name("padding")
@@ -31,7 +32,7 @@ class Rows:
         return self._values[name, steps].get()
 
     def are_ordinary(self) -> Value:
-        if not self.turn.number:
+        if not (self.turn.number or self.context.variant.guesses):
             return self.context.code.value(1, Type("i1"))
         return ~self.spread(UNUSUAL, 1).differs(0.0).any()
 
@@ -54,7 +55,7 @@ class Patch:
         self.rows, self.turn, self.cursor, self.extent, self.stash = rows, rows.turn, cursor, extent, stash
         self.ordinary, self.satisfied, self.all_dropped = ordinary, satisfied, all_dropped
         self.prefetches, self.streams = prefetches and context.variant.prefetches, streams
-        self.formula, self.math = context.variant.formula, context.math
+        self.formula, self.math, self.flushes = context.variant.formula, context.math, context.flushes
         self._type = Type(context.element, extent.lanes)
         self._index = "i64" if context.variant.wide_ramps else "i32"
         self._values: Named = {}
@@ -77,14 +78,13 @@ class Patch:
         """A value that later passes take from the stash, if there is room for it, or else compute again."""
 
         def recall() -> Value:
-            variant, (writer, layer) = self.context.variant, STASHES[name]
-            if name not in variant.stashed:
+            context = self.context
+            if name not in context.variant.stashed:
                 return compute()
-            address = self.stash + layer * self.context["stash_layer"]
-            if self.turn.number > writer:
-                return self.load("out") if variant.stashes_in_out else address.load(self._type)
-            value = compute()
-            (self.write if variant.stashes_in_out else address.store)(value)
+            address = self.stash + STASH_LAYERS[name] * context["stash_layer"]
+            if context.first_readers.setdefault(f"stashed {name}", self.turn.number) < self.turn.number:
+                return address.load(self._type)
+            address.store(value := compute())
             return value
 
         return self._once(f"remembered {name}", recall)
@@ -155,21 +155,18 @@ class Accumulators:
     """A pass's reductions over one block, held in registers."""
 
     def __init__(self, context: Context, turn: Turn, lanes: int) -> None:
-        self.reductions = context.reductions(turn)
-        type = Type(context.element, lanes)
-        self.states = {
-            name: [Variable(context.code.value(reduction.identity, type)) for _ in range(reduction.parts)]
-            for name, reduction in self.reductions.items()
+        self.reductions, type = context.reductions(turn), Type(context.element, lanes)
+        self.state = {
+            name: Variable(context.code.value(start, type)) for name, start in self.reductions.start().items()
         }
 
     def add(self, terms: Named) -> None:
-        for name, state in self.states.items():
-            added = self.reductions[name].add([part.get() for part in state], terms[name])
-            for part, value in zip(state, added, strict=True):
-                part.set(value)
+        for name, value in self.reductions.add(self._values(), terms).items() if terms else ():
+            self.state[name].set(value)
 
-    def results(self, rows: int) -> Named:
-        return {
-            name: reduction.fold(reduction.value([part.get() for part in self.states[name]]), rows)
-            for name, reduction in self.reductions.items()
-        }
+    def results(self) -> Named:
+        """One for each lane."""
+        return self.reductions.results(self._values())
+
+    def _values(self) -> Named:
+        return {name: variable.get() for name, variable in self.state.items()}

@@ -11,7 +11,7 @@ from softmaxkit.jit.formula import FLOAT_FIELDS, float_fields, formula_of
 from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native import formulas
 from softmaxkit.native.arrangement import Arrangement
-from softmaxkit.native.fused import STASH_START, stash_copies
+from softmaxkit.native.fused import STASH_START
 from softmaxkit.native.patterns import rows
 from softmaxkit.native.variant import MOST_ROWS, RECORD_BYTES, STEPS, Variant, Walker
 from softmaxkit.problem import Problem
@@ -46,7 +46,6 @@ NEAR_STASH_BYTES = 512 * KIB  # beyond this, fetching a term takes longer than a
 LEAST_STRETCH_BYTES = 2 * KIB  # that a unit reads in one place, if its rows lie in several
 ALIASING_BYTES = 4 * KIB  # addresses this far apart compete for one set of the first cache
 STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
-STASH_IN_OUT_FROM = 128 * KIB  # of a row
 
 
 class Plan(NamedTuple):
@@ -86,7 +85,6 @@ class Planner:
         self.unit_extents[self.lane_axis] = -(-(self.rows + slack) // self.capacity)
         self.units = math.prod(self.unit_extents)
         self.pipelined = self._pipelines()
-        self.stashes_in_out = whole and not problem.per_row and self._stashes_in_out()
         self.stashed = self._stashed() if whole else ()
 
     @property
@@ -181,18 +179,13 @@ class Planner:
     def _stash_block(self) -> int:
         return self._stash_row() * (self.block if self.pattern == "columns" else self.capacity)
 
-    def _stashes_in_out(self) -> bool:
-        """A second copy of a long row would crowd the cache."""
-        fits = self.problem.out_dtype == self.problem.compute_dtype and not (self.formula.backward or self.streams)
-        return fits and self.pattern == "rows" and self.length * self.size >= STASH_IN_OUT_FROM
-
     def _stashed(self) -> tuple[str, ...]:
         """What later passes get from a compact copy, if the copies fit the cache."""
         names = self._worth_keeping()
-        copies = stash_copies(len(formulas.passes(self.formula)), names) if self.pipelined else 1
+        copies = len(formulas.passes(self.formula, guessing=True)) if self.pipelined else 1
         needed = self._stash_unit(names) * (self.units if self.staged else copies)
         redone_cheaply = names == ("term",) and self.pipelined and self.formula.compute == "f32"
-        return names if needed <= (NEAR_STASH_BYTES if redone_cheaply else STASH_BYTES) or self.stashes_in_out else ()
+        return names if needed <= (NEAR_STASH_BYTES if redone_cheaply else STASH_BYTES) else ()
 
     def _worth_keeping(self) -> tuple[str, ...]:
         """Terms, and inputs that take more than a load to get again."""
@@ -209,10 +202,12 @@ class Planner:
         if not formula.takes_logits:
             return () if direct else ("y", "dy")
         cheap = direct and not formula.saturates and "mask" not in self.strides
-        return ("z",) * (not cheap) + ("term",) * (formula.backward or not formula.operation.logarithmic)
+        if formula.backward or formula.op == "softmax":
+            return ("term",)
+        return ("z",) * (not cheap and not formula.per_row)
 
     def _stash_unit(self, names: tuple[str, ...]) -> int:
-        layers = 1 + max((formulas.STASHES[name].layer for name in names), default=0)
+        layers = 1 + max((formulas.STASH_LAYERS[name] for name in names), default=0)
         return self._stash_block() * self.blocks * layers
 
     def _variant(self) -> Variant:
@@ -228,7 +223,6 @@ class Planner:
             segment_axes=len(self.arrangement.segment_axes),
             blocked=self.blocks > 1 or self.staged,
             stashed=self.stashed,
-            stashes_in_out=self.stashes_in_out,
             pipelined=self.pipelined,
             staged=self.staged,
             prefetches=self.out_bytes >= self.thresholds.prefetch_from,

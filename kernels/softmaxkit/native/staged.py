@@ -14,9 +14,13 @@ from softmaxkit.native.variant import Variant
 
 
 def record_slots(formula: Formula) -> dict[str, int]:
-    """Where in a row's record each reduction's total lies, in elements. Its carry comes next."""
-    names = [name for one_pass in formulas.passes(formula) for name in one_pass.reductions]
-    return {name: 2 * position for position, name in enumerate(names)}
+    """Where in a row's record each total and carry lies, in elements."""
+    return {name: position for position, name in enumerate(record_start(formula))}
+
+
+def record_start(formula: Formula) -> dict[str, float]:
+    passes = formulas.passes(formula, guessing=False)
+    return {name: start for one in passes for name, start in one.reductions.merged_start().items()}
 
 
 def generate(variant: Variant, target: Target) -> Function:
@@ -73,12 +77,11 @@ def _restore_totals(context: Context, turn: Turn) -> None:
 
 def _merge(context: Context, turn: Turn, block: Value) -> None:
     """Runs on one thread, which meets the blocks in order."""
-    type = Type(context.element)
+    type, reductions = Type(context.element), context.reductions(turn)
     with context.code.loop(0, turn.unit.rows) as row:
-        for name, reduction in context.reductions(turn).items():
-            total = _in_record(context, turn, "totals", name, row)
-            carry = total + context.size
-            partial = _partial(context, turn, name, block, row).load(type)
-            merged, left = reduction.merge(total.load(type), carry.load(type), partial)
-            total.store(merged)
-            carry.store(left)
+        places = {name: _in_record(context, turn, "totals", name, row) for name in reductions.merged_start()}
+        partials = {name: _partial(context, turn, name, block, row).load(type) for name in reductions}
+        for name, value in reductions.merge(
+            {name: place.load(type) for name, place in places.items()}, partials
+        ).items():
+            places[name].store(value)

@@ -1,9 +1,10 @@
 """What the fused and the staged schedule both do with a unit: find it, sweep it and finish a pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from softmaxkit.jit.builder import VOID, Type, Value, clamp, minimum
+from softmaxkit.jit.reductions import Named
 from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native.access import Extent
 from softmaxkit.native.context import Block, Context, Cursor, Turn
@@ -36,21 +37,25 @@ def sweep(context: Context, turns: list[Turn]) -> None:
 
 
 def finish(context: Context, turn: Turn) -> None:
-    """Work out, for a vector of rows at a time, the values that later passes need."""
+    """Work out the values that later passes need."""
+    for_rows(context, turn, context.passes[turn.number].finish)
+
+
+def for_rows(context: Context, turn: Turn, values_of: Callable[[Patch], Named]) -> None:
+    """Give each of a unit's rows some values, a vector of rows at a time. `out` goes to the result."""
     unit, lanes = turn.unit, context.lanes
     with context.code.loop(0, unit.rows, lanes) as row:
         cursor = context.advance(unit.cursor, Block(row, row, {}), row=row)
         extent = Extent(1, lanes, live_rows=minimum(lanes, unit.rows - row))
         patch = Patch(Rows(context, turn, row, lanes), cursor, extent, unit.stash)
-        for name, value in context.passes[turn.number].finish(patch).items():
+        for name, value in values_of(patch).items():
             patch.write(value) if name == "out" else context.field(unit, name, row).store(value)
 
 
 @contextmanager
 def floating_point_mode(context: Context) -> Iterator[None]:
     """Flush subnormal results where exponentials are taken: some x86 chips take 100 cycles for each."""
-    code, formula = context.code, context.variant.formula
-    flushes = context.target.is_x86 and (formula.takes_logits or formula.operation.logarithmic)
+    code, flushes = context.code, context.flushes
     if flushes:
         saved, flushing = code.allocate(Type("i32")), code.allocate(Type("i32"))
         code.call(VOID, "llvm.x86.sse.stmxcsr", saved)

@@ -9,7 +9,7 @@ from softmaxkit.jit.target import LINE_BYTES
 STEPS = 4  # vectors in a whole patch: independent work that hides each instruction's latency
 MOST_ROWS = 1024  # in a unit
 FIELD_BYTES = 8 * MOST_ROWS + 5 * LINE_BYTES  # one value per row; the padding keeps fields in different sets
-STATE_BYTES = 24 * FIELD_BYTES
+STATE_BYTES = 28 * FIELD_BYTES
 RECORD_BYTES = 64  # a row's totals between stages: four reductions, each with its carry
 
 
@@ -38,12 +38,16 @@ class Variant(NamedTuple):
     segment_axes: int  # reduced axes beyond the run
     blocked: bool
     stashed: tuple[str, ...]
-    stashes_in_out: bool
     pipelined: bool
     staged: bool
     prefetches: bool
     streams: bool  # the result bypasses the cache
     wide_ramps: bool
+
+    @property
+    def guesses(self) -> bool:
+        """Whether the shift is guessed. Stages can't go back, so they find the maximum first."""
+        return self.formula.takes_logits and not self.staged
 
     def constant_fields(self) -> list[str]:
         axes = [f"unit{axis}" for axis in range(self.unit_axes)]

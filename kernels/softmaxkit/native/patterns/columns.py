@@ -3,6 +3,7 @@
 from functools import reduce
 
 from softmaxkit.jit.builder import Type, Value, Variable, minimum, select
+from softmaxkit.jit.reductions import Named
 from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native.access import Extent
 from softmaxkit.native.context import Block, Context, Turn
@@ -16,25 +17,26 @@ def sweep(context: Context, turns: list[Turn]) -> None:
     with context.blocks() as block:
         for turn in turns:
             with code.loop(0, turn.unit.rows, context.lanes) as row:
-                for name, reduction in context.reductions(turn).items():
-                    for address in _running(context, turn, name, row):
-                        address.store(code.value(reduction.identity, type))
+                for name, start in context.reductions(turn).start().items():
+                    _running(context, turn, name, row).store(code.value(start, type))
         whole = block.length & -STEPS
         with code.loop(0, whole, STEPS) as step:
             _cross_strip(context, turns, block, step, STEPS, shared)
         with code.loop(whole, block.length) as step:
             _cross_strip(context, turns, block, step, 1, shared)
-        for turn in turns:
+        for turn in (turn for turn in turns if not context.is_last(turn)):
             with code.loop(0, turn.unit.rows, context.lanes) as row:
-                for name, reduction in context.reductions(turn).items():
-                    state = [address.load(type) for address in _running(context, turn, name, row)]
-                    context.record(turn, name, block, row, reduction.value(state))
+                context.record(turn, block, row, context.reductions(turn).results(_state(context, turn, row)))
 
 
-def _running(context: Context, turn: Turn, name: str, row: Value) -> list[Value]:
+def _running(context: Context, turn: Turn, name: str, row: Value) -> Value:
     """Where a reduction's state is held: a strip has too many rows for registers."""
-    parts = context.reductions(turn)[name].parts
-    return [context.field(turn.unit, f"{name} part {part}", row) for part in range(parts)]
+    return context.field(turn.unit, f"running {name}", row)
+
+
+def _state(context: Context, turn: Turn, row: Value) -> Named:
+    type = Type(context.element, context.lanes)
+    return {name: _running(context, turn, name, row).load(type) for name in context.reductions(turn).start()}
 
 
 def _cross_strip(context: Context, turns: list[Turn], block: Block, step: Value, steps: int, shared: Value) -> None:
@@ -67,8 +69,5 @@ def _do_patch(context: Context, turn: Turn, block: Block, step: Value, row: Valu
     streams = context.variant.streams and extent.whole
     rows = Rows(context, turn, row, context.lanes)
     terms = Patch(rows, cursor, extent, stash, ordinary=extent.whole, prefetches=True, streams=streams).work()
-    for name, reduction in context.reductions(turn).items():
-        addresses = _running(context, turn, name, row)
-        state = [address.load(Type(context.element, context.lanes)) for address in addresses]
-        for address, part in zip(addresses, reduction.add(state, terms[name]), strict=True):
-            address.store(part)
+    for name, value in context.reductions(turn).add(_state(context, turn, row), terms).items() if terms else ():
+        _running(context, turn, name, row).store(value)

@@ -90,8 +90,8 @@ class Span:
             return
         with self.code.loop(tail, self.high, self.narrow) as step:
             self.do_narrow(step, minimum(self.narrow, self.high - step))
-        for name, result in self.accumulators.results(self.rows).items():
-            self.context.record(self.turn, name, self.block, self.row, result)
+        results = self.accumulators.reductions.fold(self.accumulators.results(), self.rows)
+        self.context.record(self.turn, self.block, self.row, results)
 
     def _patch(self, step: Value, extent: Extent, satisfied: tuple[str, ...] = (), **manner: bool) -> Patch:
         context = self.context

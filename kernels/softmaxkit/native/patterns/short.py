@@ -47,5 +47,5 @@ def _do_rows(context: Context, turn: Turn, block: Block, row: Value, live_rows: 
         do_patch(step, STEPS)
     if context.variant.last_steps:
         do_patch(whole, context.variant.last_steps)
-    for name, result in accumulators.results(context.lanes).items():
-        context.record(turn, name, block, row, result)
+    if not context.is_last(turn):
+        context.record(turn, block, row, accumulators.results())
