@@ -49,6 +49,5 @@ for name, degrees in DEGREES.items():
         lower = monic(remez(degree, reach), dtype, reach)
         ratios = [error + 1 for error in relative_errors([*map(mpmath.mpf, lower), 1], reach)]
         spread = (max(ratios) - min(ratios)) / (max(ratios) + min(ratios))
-        print(
-            f'    ("{name}", {entries}): ({"".join(f"{dtype(value)!s}, " for value in lower)[:-1]}),  # {float(spread):.1e}'
-        )
+        listed = " ".join(f"{dtype(value)!s}," for value in lower)
+        print(f'    ("{name}", {entries}): ({listed}),  # {float(spread):.1e}')

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxkit import arrays, calls, signatures
+from softmaxkit import calls, signatures
 from softmaxkit.errors import InputError
 from softmaxkit.operations import OPERATIONS, Op, Operation
 from softmaxkit.options import LAST_AXIS, Axes
@@ -53,18 +53,16 @@ def _required(dy: Any) -> Any:
 
 
 def _call_on_any(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Any:
-    if arrays.is_torch(x) and _joins_a_graph(x, dy, *keywords.values()):
-        from softmaxkit import autograd  # it imports PyTorch
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        learns = x.requires_grad
+        for value in (dy, *keywords.values()):
+            learns = learns or getattr(value, "requires_grad", False)
+        if (learns and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            from softmaxkit import autograd  # it imports PyTorch
 
-        return autograd.call(op, x, dy, axis, keywords)
+            return autograd.call(op, x, dy, axis, keywords)
     return calls.call(op, x, dy, axis, keywords)
-
-
-def _joins_a_graph(*values: Any) -> bool:
-    torch = sys.modules["torch"]
-    if torch.compiler.is_compiling():
-        return True
-    return any(getattr(value, "requires_grad", False) for value in values) and torch.is_grad_enabled()
 
 
 # By the operation, and whether it is the backward pass.

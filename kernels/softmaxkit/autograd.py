@@ -19,12 +19,10 @@ from softmaxkit.binding import Geometry
 from softmaxkit.errors import InputError
 from softmaxkit.operands import BROADCASTING, OPERANDS
 from softmaxkit.operations import Op
-from softmaxkit.options import OPTIONS, Options, Unstated
+from softmaxkit.options import NUMBERS, OPTIONS, Options, Unstated
 from softmaxkit.values import python_value
 
 Tensors = dict[str, Tensor]
-# Options that `torch.compile` passes as tensors, so that a new value needs no new graph.
-NUMBERS = {"scale": torch.float64, "softcap": torch.float64, "temperature": torch.float64, "window": torch.int64}
 
 
 def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Tensor:
@@ -36,7 +34,9 @@ def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> 
         Options(axis=axis, flatten=True)  # refuses it; the text below would hide that the axis wasn't named
     if learnt := [name for name in NUMBERS if isinstance(given.get(name), torch.Tensor) and given[name].requires_grad]:
         raise InputError(f"autograd doesn't flow to {learnt[0]}; apply it to x yourself")
-    passed = ("x", "dy", *BROADCASTING, *NUMBERS) if torch.compiler.is_compiling() else ("x", "dy", *BROADCASTING)
+    passed = (
+        ("x", "dy", *BROADCASTING, *sorted(NUMBERS)) if torch.compiler.is_compiling() else ("x", "dy", *BROADCASTING)
+    )
     names = [name for name in passed if given.get(name) is not None]
     settings = {name: value for name, value in keywords.items() if name not in (*passed, "out", "accumulate")}
     settings |= {"op": op, "axis": -1 if isinstance(axis, Unstated) else axis, "names": names}
@@ -55,7 +55,7 @@ def _as_tensor(name: str, value: Any, x: Tensor) -> Tensor:
     if isinstance(value, torch.Tensor):
         return value
     if name in NUMBERS:
-        return torch.ones((), dtype=NUMBERS[name]) * value
+        return torch.ones((), dtype=torch.int64 if isinstance(value, int) else torch.float64) * value  # so no new graph
     if torch.compiler.is_compiling():
         return torch.as_tensor(value)
     return pytorch.copied_to(x.device, HOST.accept(name, value))

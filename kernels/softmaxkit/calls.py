@@ -1,11 +1,11 @@
 """The one path from a Python call to a kernel. A call like an earlier one skips validation and planning."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from softmaxkit import arrays, backends
+from softmaxkit import arrays, backends, system
 from softmaxkit.arrays.memory import HOST, Memory
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.binding import bind
@@ -14,13 +14,15 @@ from softmaxkit.errors import BackendError, InputError
 from softmaxkit.layouts import Blocked, Blocking
 from softmaxkit.operands import BROADCASTING
 from softmaxkit.operations import Op
-from softmaxkit.options import OPTIONS, Options
+from softmaxkit.options import NUMBERS, OPTIONS, Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape, Source, Tensor, reshaped
+from softmaxkit.tracing import UntraceableError
 from softmaxkit.values import python_value, require_count
 
 TENSORS = frozenset((*BROADCASTING, "out"))
 RUNNING = frozenset(("accumulate", "backend", "threads"))  # keywords that say how to run, not what to compute
+LARGEST_NUMBER = 1 << 53
 MOST_REMEMBERED = 1024
 
 
@@ -30,30 +32,77 @@ class Prepared(NamedTuple):
     blocked: dict[str, tuple[Shape, Blocking]]  # operands that come on the logical axes of a blocked layout
 
 
-_prepared: dict[object, Prepared] = {}
+_prepared: dict[object, Prepared] = {}  # by kind, numbers, shapes and strides
+_shortcuts: dict[object, Any] = {}  # by kind: its `Shortcut` or, after only one call, the problem of that
+
+
+def forget() -> None:
+    _prepared.clear()
+    _shortcuts.clear()
+
+
+system.after_fork(forget)  # they know of threads that a child lacks
 
 
 def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Any:
     """The result is `out`, or else of x's kind."""
-    framework = None if type(x) is np.ndarray else arrays.framework_of(x)
-    memory = _memory_of(x, keywords) if framework else HOST
-    tensors = {"x": memory.accept("x", x)}
+    memory: Memory = HOST
+    framework, tensors, numbers = None, {"x": x}, {}
+    if type(x) is not np.ndarray:
+        framework = arrays.framework_of(type(x))
+        if getattr(x, "is_cuda", False) or keywords.get("backend") == "cuda":
+            memory = _memory_of(x)
+        tensors["x"] = framework.to_numpy("x", x) if framework and memory is HOST else memory.accept("x", x)
     if dy is not None:
         tensors["dy"] = memory.accept("dy", dy)
-    key: list[object] = [op, memory, *_key_of(axis)]
+    kind: list[object] = [op, memory, type(axis), axis if isinstance(axis, int) else _key_of(axis)]
     for name, value in keywords.items():
         if name in TENSORS and value is not None:
             tensors[name] = memory.accept(name, value)
+        elif name in NUMBERS and type(number := python_value(value)) in (float, int) and abs(number) < LARGEST_NUMBER:
+            numbers[name] = number
+            kind += name, type(number)
         else:
-            key += name, *_key_of(value)
+            kind += name, _key_of(value)
     if keywords.get("accumulate"):
         if "out" not in tensors:
             raise InputError("accumulate adds to what out holds", {"out": ...})
         tensors["add_to"] = tensors["out"]
     for name, tensor in tensors.items():
-        described = memory.describe(tensor)
-        key += name, described.shape, described.strides, described.dtype
-    prepared = _remembered(tuple(key)) or _prepare(tuple(key), memory, op, axis, tensors, keywords)
+        kind += name, tensor.ndim, tensor.dtype
+    shortcut = _shortcuts.get(key := tuple(kind))
+    if type(shortcut) is Problem:
+        shortcut = _shortcuts[key] = _shortcut(shortcut, op, axis, tensors, keywords, len(numbers))
+    if shortcut is None or (result := shortcut(tensors, numbers)) is None:
+        result = _planned(key, numbers, memory, op, axis, tensors, keywords)
+    if (out := keywords.get("out")) is not None:
+        return out
+    return framework.from_numpy(result, x) if framework and memory is HOST else result
+
+
+def _planned(
+    kind: object,
+    numbers: Mapping[str, Any],
+    memory: Memory,
+    op: Op,
+    axis: Any,
+    tensors: dict[str, Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    """The way that every call can take."""
+    described = {name: memory.describe(tensor) for name, tensor in tensors.items()}
+    key = (kind, *numbers.values(), *((one.shape, one.strides) for one in described.values()))
+    if (prepared := _prepared.get(key)) is None:
+        for remembered in (_prepared, _shortcuts):
+            if len(remembered) >= MOST_REMEMBERED:
+                remembered.clear()
+        problem, sources = validate(op, axis, described, keywords)
+        result = reshaped(cast(Source, problem.operands["out"]), problem.result_shape)
+        blocked = {name: (one.source.shape, one.blocking) for name, one in sources.items() if isinstance(one, Blocked)}
+        kernel = _kernel(memory, problem, keywords)
+        prepared = _prepared[key] = Prepared(kernel, (result.shape, result.dtype, result.strides), blocked)
+        if memory is HOST and keywords.get("backend", "native") == "native":
+            _shortcuts.setdefault(kind, problem)
     if "out" in tensors:
         tensors |= memory.apart_from(tensors["out"], tensors)
     else:
@@ -61,46 +110,43 @@ def call(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Any
     for name, (shape, blocking) in prepared.blocked.items():
         tensors[name] = memory.blocked(tensors[name].reshape(shape), blocking)
     prepared.kernel(tensors)
-    if (out := keywords.get("out")) is not None:
-        return out
-    return framework.from_numpy(tensors["out"], x) if framework and memory is HOST else tensors["out"]
+    return tensors["out"]
 
 
-def _memory_of(x: Any, keywords: Mapping[str, Any]) -> Memory:
+def _shortcut(
+    first: Problem, op: Op, axis: Any, tensors: Mapping[str, Any], keywords: Mapping[str, Any], numbers: int
+) -> Any:
+    """On a kind's second call: a program that makes only one needn't record it."""
+    with system.no_fork:
+        from softmaxkit.shortcuts import Shortcut  # it needs LLVM
+    settings = {name: python_value(value) for name, value in keywords.items() if name not in TENSORS}
+    fixed_axis = python_value(axis)
+
+    def traced(described: Mapping[str, Tensor], numbers: Mapping[str, Any]) -> Problem:
+        problem, sources = validate(op, fixed_axis, described, settings | dict(numbers))
+        if any(isinstance(source, Blocked) for source in sources.values()):
+            raise UntraceableError
+        return problem
+
+    return Shortcut(first, tensors["x"].ndim, len({*tensors, "out"}) + numbers, traced, settings.get("threads"))
+
+
+def _memory_of(x: Any) -> Memory:
     """A tensor's own device, if the cuda backend can use it there."""
-    wanted = getattr(x, "is_cuda", False) or keywords.get("backend") == "cuda"
-    return arrays.part("device").Device(x.device) if wanted and _cuda().holds(x) else HOST
+    return arrays.part("device").Device(x.device) if _cuda().holds(x) else HOST
 
 
 def _cuda() -> Any:
     return backends.load("cuda")
 
 
-def _key_of(value: Any) -> tuple[object, ...]:
-    """With its type, since 1, 1.0 and True are equal but not equally valid."""
+def _key_of(value: Any) -> object:
+    """With its type, since 1, 1.0 and True are equal but not equally valid. Validation refuses what has no hash."""
+    if isinstance(value, str | int | type):
+        return type(value), value
     if isinstance(value, tuple | list):
-        return (tuple(map(_key_of, value)),)
-    return type(value), value if isinstance(value, str | int | float | type) else python_value(value)
-
-
-def _remembered(key: object) -> Prepared | None:
-    try:
-        return _prepared.get(key)
-    except TypeError:  # validation will refuse a value that can't be hashed
-        return None
-
-
-def _prepare(
-    key: object, memory: Memory, op: Op, axis: Any, tensors: Mapping[str, Any], keywords: Mapping[str, Any]
-) -> Prepared:
-    problem, sources = validate(op, axis, {name: memory.describe(tensor) for name, tensor in tensors.items()}, keywords)
-    result = reshaped(cast(Source, problem.operands["out"]), problem.result_shape)
-    blocked = {name: (one.source.shape, one.blocking) for name, one in sources.items() if isinstance(one, Blocked)}
-    prepared = Prepared(_kernel(memory, problem, keywords), (result.shape, result.dtype, result.strides), blocked)
-    if len(_prepared) >= MOST_REMEMBERED:
-        _prepared.clear()
-    _prepared[key] = prepared
-    return prepared
+        return tuple(map(_key_of, value))
+    return type(value), value if isinstance(value := python_value(value), Hashable) else id(value)
 
 
 def _kernel(memory: Memory, problem: Problem, keywords: Mapping[str, Any]) -> Kernel:

@@ -5,12 +5,18 @@ from typing import Literal
 import numpy as np
 
 from softmaxkit import dtypes, tiles
-from softmaxkit.dtypes import BOOL, Array
+from softmaxkit.dtypes import BOOL, Array, DType
 from softmaxkit.errors import InputError
 from softmaxkit.sources import InMemory, Mapped, Source
 
 MaskKind = Literal["keep", "additive"]
 HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
+_FILL = np.float32(HIGHEST_FILL)
+# What a mask of each type may be, in the order that reads all zeros as `kind_of` does.
+_KINDS: dict[DType, tuple[MaskKind, ...]] = {
+    dtype: ("additive", "keep") if name in dtypes.FLOATS else ("keep", "additive")
+    for name, dtype in (dtypes.FLOATS | dtypes.INTEGERS).items()
+}
 
 
 def kind_of(source: Source, invert: bool = False) -> MaskKind:
@@ -33,27 +39,45 @@ def as_keep(source: Source, kind: MaskKind, invert: bool = False, operand: str =
         return Mapped(source, BOOL, np.logical_not) if invert else source
 
     def convert(values: Array) -> Array:
-        zero, other = _split(values, kind)
-        if np.count_nonzero(zero) + np.count_nonzero(other) != values.size:
-            raise _not_a_mask(values[~(zero | other)][0], kind, operand)
-        return np.asarray(zero if (kind == "additive") != invert else other)
+        if (kept := _kept_if_of_kind(values, kind, invert)) is None:
+            raise _not_a_mask(values[~np.logical_or(*_split(values, kind))][0], kind, operand)
+        return kept
 
     return Mapped(source, BOOL, convert)
 
 
 def kept_array(mask: Array) -> Array:
     """`as_keep` for an array. Each stored value is converted once, even if the caller has broadcast it already."""
-    stored = InMemory(mask[*(slice(None if stride else 1) for stride in mask.strides), ...])
-    source, kept = as_keep(stored, kind_of(stored)), np.empty_like(stored.array, BOOL)
+    if 0 in mask.strides and mask.size:
+        stored = mask[*(slice(None if stride else 1) for stride in mask.strides), ...]
+        return np.broadcast_to(_converted(stored), mask.shape)
+    return _converted(mask)
+
+
+def _converted(mask: Array) -> Array:
+    # Trying each kind is quicker than finding the first value that shows it, while the mask fits the cache.
+    if mask.size <= tiles.CACHED_ENTRIES and (kinds := _KINDS.get(mask.dtype)):
+        for kind in kinds:
+            if (kept := _kept_if_of_kind(mask, kind, invert=False)) is not None:
+                return kept
+    stored = InMemory(mask)
+    source, kept = as_keep(stored, kind_of(stored)), np.empty_like(mask, BOOL)
     for region in tiles.scan(stored):
         kept[region] = source.read(region)
-    return np.broadcast_to(kept, mask.shape)
+    return kept
+
+
+def _kept_if_of_kind(values: Array, kind: MaskKind, invert: bool) -> Array | None:
+    zero, other = _split(values, kind)
+    if np.count_nonzero(zero) + np.count_nonzero(other) != values.size:
+        return None
+    return np.asarray(zero if (kind == "additive") != invert else other)
 
 
 def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
     """Where the mask is zero, and where it has its kind's other value."""
     if values.dtype not in (dtypes.F16, dtypes.BF16):
-        return values == 0, values == 1 if kind == "keep" else values <= np.float32(HIGHEST_FILL)
+        return values == 0, values == 1 if kind == "keep" else values <= _FILL
     # NumPy compares 16-bit floats one at a time, and their bits a vector at a time.
     bits = values.view(np.uint16)
     one, fill, lowest = np.array([1, HIGHEST_FILL, -np.inf], values.dtype).view(np.uint16)

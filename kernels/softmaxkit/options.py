@@ -28,6 +28,7 @@ class Option(NamedTuple):
     symbol: str | None = None  # for its value, in the help
     group: str = "Problem"  # of flags
     only: Literal["backward", "per row"] | None = None  # the functions that take it
+    varies: bool = False  # a number that may change from call to call, without a new kernel or plan
 
 
 def _option(default: Any, *row: Any, **more: Any) -> Any:
@@ -43,12 +44,13 @@ class Options:
     axis: Axes = _option(-1, "The axis along a row, or several to reduce together.", values.require_axes, "N[,N]")
     flatten: bool = _option(False, "Reduce all axes from the given one on, as ONNX before opset 13.", SWITCH)
     keepdims: bool = _option(False, "Keep the reduced axes in a logsumexp, with length 1.", SWITCH, only="per row")
-    scale: float = _option(1.0, "Multiply the input by this first.", values.require_finite, "S")
-    softcap: float | None = _option(None, "Then cap it: C * tanh(s / C).", values.require_positive, "C")
-    temperature: float = _option(1.0, "Divide by this last, after any bias.", values.require_positive, "T")
+    scale: float = _option(1.0, "Multiply the input by this first.", values.require_finite, "S", varies=True)
+    softcap: float | None = _option(None, "Then cap it: C * tanh(s / C).", values.require_positive, "C", varies=True)
+    temperature: float = _option(1.0, "Divide by this last, after any bias.", values.require_positive, "T", varies=True)
     causal: bool | Alignment = _option(
         False, "Keep keys up to each query, on the last two axes.", (*SWITCH, *get_args(Alignment)), None, "Masking")
-    window: int | None = _option(None, "Keep only the last W causal keys.", values.require_count, "W", "Masking")
+    window: int | None = _option(None, "Keep only the last W causal keys.", values.require_count, "W", "Masking",
+                                 varies=True)
     empty_rows: EmptyRows = _option("zero", "What a row with nothing kept gives.", get_args(EmptyRows), None, "Masking")
     from_logits: bool = _option(
         False, "The input holds logits, not the saved output.", SWITCH, None, "Backward pass", only="backward")
@@ -83,3 +85,4 @@ class Options:
 
 OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(Options)}
 DEFAULTS: dict[str, Any] = {one.name: one.default for one in fields(Options)}
+NUMBERS = frozenset(name for name, option in OPTIONS.items() if option.varies)

@@ -40,16 +40,19 @@ def spread(given: Shape, axes: Shape, rank: int) -> Shape:
 
 
 def _only_fit(name: str, given: Shape, target: Shape, placements: list[Shape], what: str) -> Shape:
-    fitting: dict[Shape, Shape] = {}
+    shapes: list[Shape] = []
+    fitting: list[Shape] = []
     for axes in placements if len(given) <= len(target) else ():
-        if len(set(axes)) == len(axes) == len(given) and _broadcasts(laid := spread(given, axes, len(target)), target):
-            fitting.setdefault(laid, axes)
+        laid = spread(given, axes, len(target)) if len(set(axes)) == len(axes) == len(given) else None
+        if laid is not None and _broadcasts(laid, target) and laid not in shapes:
+            shapes.append(laid)
+            fitting.append(axes)
     if not fitting:
         reason = f"{name} has shape {list(given)}, which does not broadcast to {what}{list(target)}"
         raise InputError(reason, operand=name)
     if len(fitting) > 1:
-        raise PlacementError(name, given, target, list(fitting.values()), what)
-    return next(iter(fitting))
+        raise PlacementError(name, given, target, fitting, what)
+    return shapes[0]
 
 
 def _broadcasts(shape: Shape, target: Shape) -> bool:

@@ -6,10 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
+from softmaxkit.addresses import address_of
 from softmaxkit.dtypes import Array, DType
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]  # one slice per axis, each with a start and a stop
+_BYTE = np.dtype(np.uint8)
 
 
 class Tensor(Protocol):
@@ -123,10 +125,10 @@ def allocate(shape: Shape, dtype: DType, order: Sequence[int]) -> Array:
     return np.ndarray(shape, dtype, strides=compact_strides(shape, dtype.itemsize, order))
 
 
-def aligned(shape: Shape, dtype: DType, values: Array | float = 0) -> Array:
-    """A C-ordered array that starts on a cache line, as engines' own allocators place them."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    array = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-    array[...] = values
+def aligned(shape: Shape, dtype: DType, values: Array | float | None = 0) -> Array:
+    """A C-ordered array that starts on a cache line, as engines' own allocators place them. None leaves it unset."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, _BYTE)
+    array: Array = np.ndarray(shape, dtype, memory, -address_of(memory) % 64)
+    if values is not None:
+        array[...] = values
     return array

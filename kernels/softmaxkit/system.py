@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Held = TypeVar("Held")
 
@@ -40,6 +40,29 @@ def cpu_quota(root: Path) -> int:
 
 
 _own_quota = functools.cache(lambda: cpu_quota(Path("/")))
+
+
+class Caches(NamedTuple):
+    """Bytes of data that a core finds at each level. The defaults serve where the system doesn't say."""
+
+    first: int = 32 << 10
+    second: int = 1 << 20
+    last: int = 32 << 20
+
+
+def cache_sizes(root: Path = Path("/")) -> Caches:
+    sizes: dict[int, int] = {}
+    for folder in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
+            sizes |= {} if kind == "Instruction" else {int(level): int(size.removesuffix("K")) << 10}
+    if sys.platform == "darwin":
+        for level, name in ((1, b"hw.l1dcachesize"), (2, b"hw.l2cachesize"), (3, b"hw.l3cachesize")):
+            size_of, room = ctypes.c_uint64(), ctypes.c_size_t(8)
+            ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size_of), ctypes.byref(room), None, ctypes.c_size_t())
+            sizes[level] = size_of.value
+    known = [size for _, size in sorted(sizes.items()) if size]
+    return Caches(known[0], known[1], known[-1]) if len(known) > 1 else Caches()
 
 
 def after_fork(action: Callable[[], None]) -> None:

@@ -9,6 +9,8 @@ from softmaxkit.errors import InputError
 
 def python_value(value: Any) -> Any:
     """NumPy's scalars, and tensors of no axes, as Python's numbers: arithmetic would round to their type."""
+    if type(value) is float:
+        return value
     if isinstance(value, tuple | list):
         return tuple(map(python_value, value))
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value

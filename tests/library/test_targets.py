@@ -41,7 +41,7 @@ def kernel_for(case, cpu):
     with (
         mock.patch.object(target, "current", lambda: cpu),
         mock.patch.object(compiler, "load", stop),
-        mock.patch.object(calls, "_prepared", {}),
+        mock.patch.multiple(calls, _prepared={}, _shortcuts={}),
         pytest.raises(Planned) as planned,
     ):
         case.run(threads=3)

@@ -33,7 +33,7 @@ def watching():
 
     with (
         mock.patch.object(Launcher, "start", watched),
-        mock.patch.object(calls, "_prepared", {}),
+        mock.patch.multiple(calls, _prepared={}, _shortcuts={}),
     ):
         yield launches
 

@@ -34,6 +34,6 @@ def tiny_thresholds():
         mock.patch.dict(plan.THRESHOLDS, table),
         mock.patch.object(plan, "ENTRIES_PER_THREAD", 100),
         mock.patch.object(kernels, "ENTRIES_PER_CALL", 20_000),
-        mock.patch.object(calls, "_prepared", {}),
+        mock.patch.multiple(calls, _prepared={}, _shortcuts={}),
     ):
         yield

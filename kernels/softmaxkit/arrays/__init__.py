@@ -3,7 +3,8 @@
 import importlib
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from softmaxkit import system
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 
-# The module here that converts each framework's values, by the framework's own module and class.
-FRAMEWORKS = {"pytorch": ("torch", "Tensor"), "jax": ("jax", "Array")}
+# The module here that converts each framework's values, by the framework's own module and classes.
+FRAMEWORKS = {"pytorch": ("torch", "Tensor"), "jax": ("jax", "Array", "core.Tracer")}
 
 
 def is_torch(value: object) -> bool:
@@ -21,12 +22,15 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def framework_of(value: object) -> Any:
-    """The module with `to_numpy` and `from_numpy` for a framework's value; None for any other."""
-    for own, (module, kind) in FRAMEWORKS.items():
-        if module in sys.modules and isinstance(value, getattr(sys.modules[module], kind)):
+def _framework_of(kind: type) -> Any:
+    """The module with `to_numpy` and `from_numpy` for a framework's class; None for any other."""
+    for own, (module, *bases) in FRAMEWORKS.items():
+        if module in sys.modules and issubclass(kind, attrgetter(*bases)(sys.modules[module])):
             return part(own)
     return None
+
+
+framework_of: Callable[[type], Any] = lru_cache(256)(_framework_of)
 
 
 @cache
@@ -40,7 +44,9 @@ def to_numpy(name: str, value: Any) -> Array:
     """Shares the memory of an array or a CPU tensor, whatever its type and strides."""
     if type(value) is np.ndarray:
         return value
-    convert: Callable[[str, Any], Array] = framework.to_numpy if (framework := framework_of(value)) else _from_python
+    convert: Callable[[str, Any], Array] = (
+        framework.to_numpy if (framework := framework_of(type(value))) else _from_python
+    )
     return convert(name, value)
 
 

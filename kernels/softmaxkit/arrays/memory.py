@@ -60,7 +60,7 @@ class Host:
 
 def _writable(out: Any) -> Array:
     if type(out) is not np.ndarray and arrays.is_torch(out) and out.is_cpu:
-        arrays.framework_of(out).require_writable(out)
+        arrays.framework_of(type(out)).require_writable(out)
     elif not (isinstance(out, np.ndarray) and out.flags.writeable):
         raise InputError("out must be a writable NumPy array, or a PyTorch tensor on the input's device")
     return arrays.to_numpy("out", out)

@@ -19,6 +19,7 @@ NUMPY_DTYPES: dict[Any, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.
 _CARRIERS: dict[DType, DType] = {
     dtype: np.dtype(f"i{dtype.itemsize}") for name, dtype in dtypes.FLOATS.items() if name not in ("f16", "f32", "f64")
 }
+_DIRECT = {theirs for ours, theirs in TORCH_DTYPES.items() if ours not in _CARRIERS}
 
 
 def numpy_dtype(name: str, tensor: Tensor) -> DType:
@@ -29,14 +30,16 @@ def numpy_dtype(name: str, tensor: Tensor) -> DType:
 
 def to_numpy(name: str, tensor: Tensor) -> Array:
     """A tensor on another device is copied, and so is one whose negation PyTorch has put off."""
-    dtype = numpy_dtype(name, tensor)
     try:
-        if dtype not in _CARRIERS:
-            return cast(Array, tensor.numpy(force=True))
-        array: Array = tensor.detach().resolve_neg().view(TORCH_DTYPES[_CARRIERS[dtype]]).numpy(force=True)
+        if tensor.dtype in _DIRECT:
+            array: Array = tensor.numpy(force=True)
+            return array
+        dtype = numpy_dtype(name, tensor)
+        plain = tensor.resolve_neg() if tensor.is_neg() else tensor
+        array = plain.view(TORCH_DTYPES[_CARRIERS[dtype]]).numpy(force=True)
     except (RuntimeError, TypeError) as error:  # sparse, nested, meta and traced tensors
         raise InputError(f"{name} is no dense tensor with values: {error}", operand=name) from error
-    return array.view(dtype)
+    return cast(Array, array.view(dtype))
 
 
 def from_numpy(array: Array, like: Tensor = None) -> Tensor:

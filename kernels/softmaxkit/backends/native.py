@@ -1,6 +1,6 @@
 """Generated vector kernels as a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import llvmlite.binding as llvm
 
@@ -9,13 +9,13 @@ from softmaxkit.backends.protocol import Kernel
 from softmaxkit.dtypes import Array
 from softmaxkit.jit import copying, target
 from softmaxkit.jit.axes import coalesce
-from softmaxkit.jit.formula import formula_of
-from softmaxkit.native import formulas, kernels
+from softmaxkit.native import kernels
 from softmaxkit.native.arrangement import Arrangement, arrange
 from softmaxkit.native.context import vector_lanes
 from softmaxkit.native.plan import Planner, useful_threads
 from softmaxkit.problem import Arrays, Problem, Strided
 from softmaxkit.sources import Shape, memory_order
+from softmaxkit.tracing import Tape, UntraceableError
 
 WORKING_BYTES = 0
 
@@ -26,15 +26,24 @@ def version() -> str:
 
 
 def prepare(problem: Problem, threads: int | None) -> Kernel:
+    return _compiled(problem, threads or system.usable_cores(), threads is None) or _through_copy(problem, threads)
+
+
+def record(tape: Tape, problem: Problem, addresses: Mapping[str, int], threads: int, scratch: int) -> None:
+    """End a tape with the call of a problem whose lengths, strides and numbers are traced on it."""
+    if not (problem.size and (kernel := _compiled(problem, threads, False))):
+        raise UntraceableError
+    kernel.record(tape, addresses, scratch)
+
+
+def _compiled(problem: Problem, threads: int, follows_affinity: bool) -> kernels.Compiled | None:
+    """None if the result must go through a copy."""
     lanes = _lanes(problem)
     arrangement = arrange(problem.parent or problem, lanes)
     if not _writes_directly(problem, arrangement):
-        return _through_copy(problem, threads)
-    count = useful_threads(problem, threads or system.usable_cores())
-    planner = Planner(problem, arrangement, lanes, count)
-    if planner.shares_rows:
-        return kernels.Split(problem, arrangement, lanes, count, follows_affinity=threads is None)
-    return kernels.Fused(planner, follows_affinity=threads is None)
+        return None
+    planner = Planner(problem, arrangement, lanes, useful_threads(problem, threads))
+    return (kernels.Split if planner.splits_rows else kernels.Compiled)(planner, follows_affinity)
 
 
 def grain(problem: Problem) -> Shape:
@@ -69,7 +78,7 @@ def _through_copy(problem: Problem, threads: int | None) -> Kernel:
 class _Stages:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.lanes = problem, _lanes(problem)
-        self.count = len(formulas.passes(formula_of(problem), guessing=False)) - 1
+        self.count = kernels.stages_of(problem) // 2
         self.kernels: dict[object, kernels.Staged] = {}
 
     def start(self) -> Array:

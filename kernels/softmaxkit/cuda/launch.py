@@ -24,7 +24,7 @@ class Launcher:
     def __init__(self, problem: Problem, chosen: Plan | None = None) -> None:
         self.problem, self.plan = problem, chosen or plan(problem)
         floats, layout = float_fields(problem), self.plan
-        self._fixed = (*(floats[name] for name in Numbers._fields), layout.rows, layout.steps)
+        self._fixed = (*(float(floats[name]) for name in Numbers._fields), layout.rows, layout.steps)
         self._starts = self._starts_at((0,) * len(problem.shape))
         self._bytewise = [name for name, fp8 in zip(Operands._fields, layout.fixed.bytewise, strict=True) if fp8]
         self._runners: dict[object, Any] = {}

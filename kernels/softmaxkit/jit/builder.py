@@ -4,9 +4,9 @@ It writes text: `llvmlite.ir` would double the time of a first call, and knows n
 """
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 Term: TypeAlias = "Value | int | float"
@@ -102,7 +102,7 @@ class Value:
         return self.view(f"i{self.type.bits}")
 
     def cast(self, element: str, signed: bool = True) -> "Value":
-        """The same number as another element type. Floats can't become integers."""
+        """The same number as another element type. For a float's whole part, use `truncated`."""
         target = Type(element)
         narrows = target.bits < self.type.bits
         if self.type.is_float:
@@ -110,6 +110,13 @@ class Value:
         if target.is_float:
             return self._convert("sitofp" if signed else "uitofp", element)
         return self._convert("trunc" if narrows else "sext" if signed else "zext", element)
+
+    def truncated(self) -> "Value":
+        """A float's whole part, as an index."""
+        return self._convert("fptosi", "i64")
+
+    def as_address(self) -> "Value":
+        return self._convert("inttoptr", "ptr")
 
     def _convert(self, instruction: str, element: str) -> "Value":
         target = Type(element, self.lanes)
@@ -223,10 +230,10 @@ class Variable:
 
 
 class Function:
-    """One function under construction. It returns nothing."""
+    """One function under construction."""
 
-    def __init__(self, name: str, *parameters: Type) -> None:
-        self.name = name
+    def __init__(self, name: str, *parameters: Type, returns: Type = VOID) -> None:
+        self.name, self.returns = name, returns
         self.arguments = [Value(self, type, f"%argument{index}") for index, type in enumerate(parameters)]
         self.declarations: set[str] = set()
         self._body: Place = []
@@ -234,8 +241,8 @@ class Function:
         self.entry = self.here()
 
     def __str__(self) -> str:
-        head = f"define void @{self.name}({', '.join(map(str, self.arguments))}) #0 {{"
-        return "\n".join([head, *_flatten(self._body), "ret void", "}"])
+        head = f"define {self.returns} @{self.name}({', '.join(map(str, self.arguments))}) #0 {{"
+        return "\n".join([head, *_flatten(self._body), "ret void" if self.returns == VOID else "unreachable", "}"])
 
     def statement(self, text: str) -> None:
         self._lines.append(text)
@@ -298,6 +305,20 @@ class Function:
         self._jump(after, otherwise)
         if_false()
         self._jump(after, after)
+
+    def switch(self, index: Value, cases: Mapping[Any, Callable[[], None]]) -> None:
+        labels, after = {number: self._label() for number in cases}, self._label()
+        listed = " ".join(f"{index.type} {number:d}, label %{label}" for number, label in labels.items())
+        self.statement(f"switch {index}, label %{after} [{listed}]")
+        for number, emit in cases.items():
+            self.statement(f"{labels[number]}:")
+            emit()
+            self.statement(f"br label %{after}")
+        self.statement(f"{after}:")
+
+    def give_back(self, value: Value) -> None:
+        """Return from the function."""
+        self.statement(f"ret {value}\n{self._label()}:")
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:

@@ -70,9 +70,13 @@ def _encode_bf16(value: Value, target: Target, plain_nans: bool) -> Value:
     if target.converts_bf16:
         convert = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"  # it takes subnormal numbers for 0
         pairs = ((value.part(first + 16, 16), value.part(first, 16)) for first in range(0, value.lanes, 32))
-        return concatenate([value.code.call(Type("bfloat", 32), convert, *pair).bits() for pair in pairs]).part(
-            0, value.lanes
-        )
+        words = (value.code.call(Type("bfloat", 32), convert, *pair).view("i32") for pair in pairs)
+        # LLVM would store them as bfloat, for which it has no streaming store, unless it can't see what they are.
+        hidden = [
+            value.code.emit(word.type, f'call {word.type} asm "", "=v,0"({word}) nounwind memory(none)')
+            for word in words
+        ]
+        return concatenate(hidden).view("i16").part(0, value.lanes)
     bits = (value if plain_nans else select(value.equals(value), value, math.nan)).bits()
     return (bits + (((bits >> 16) & 1) + 0x7FFF)).view("i16").shuffle(range(1, 2 * value.lanes, 2))
 

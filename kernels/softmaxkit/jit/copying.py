@@ -69,10 +69,10 @@ def straight(source: Array, target: Array, threads: int, streams: bool) -> Calla
     address, chunks = compiler.load(generate_straight, streams), source.nbytes // CHUNK_BYTES
     threads = max(1, min(threads, source.nbytes >> 16))
     claim = max(1, min(1024, chunks // (8 * threads)))
-    frame = struct.pack("9q", 0, chunks, threads, 0, 1, 0, claim, source.ctypes.data, target.ctypes.data)
+    frame = struct.pack("10q", 0, chunks, threads, 0, 1, 0, 0, claim, source.ctypes.data, target.ctypes.data)
 
     def run(source: Array = source) -> Array:
-        pool.shared().run(address, frame, threads)
+        pool.launch(address, frame, threads)
         return target
 
     return run

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from softmaxkit import dtypes
 from softmaxkit.operations import OPERATIONS, Op, Operation
 from softmaxkit.problem import Problem
+from softmaxkit.tracing import least, most
 
 FLOAT_FIELDS = ("scale", "softcap", "inverse_softcap", "inverse_temperature", "slope", "empty_fill")
 
@@ -53,16 +54,12 @@ def formula_of(problem: Problem) -> Formula:
 
 def float_fields(problem: Problem) -> dict[str, float]:
     options, largest = problem.options, float(dtypes.limits(dtypes.F64).max)
-    scale, temperature, softcap = (
-        float(options.scale),
-        float(options.temperature),
-        float(options.softcap or 1),
-    )
+    softcap = options.softcap or 1.0
     return {
-        "scale": scale,
+        "scale": options.scale,
         "softcap": softcap,
-        "inverse_softcap": min(1 / softcap, largest),
-        "inverse_temperature": min(1 / temperature, largest),
-        "slope": max(-largest, min(scale / temperature, largest)),
+        "inverse_softcap": least(1 / softcap, largest),
+        "inverse_temperature": least(1 / options.temperature, largest),
+        "slope": most(-largest, least(options.scale / options.temperature, largest)),
         "empty_fill": problem.empty_fill,
     }

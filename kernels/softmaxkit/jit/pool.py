@@ -16,14 +16,15 @@ from softmaxkit import system
 from softmaxkit.jit import compiler
 from softmaxkit.jit.builder import INDEX, POINTER, VOID, Function, Term, Type, Value, Variable, minimum
 from softmaxkit.jit.target import LINE_BYTES, Target
+from softmaxkit.tracing import value_of
 
 MOST_THREADS = 256
-SCRATCH_BYTES = 8 << 20  # per thread; only the part that a kernel uses is ever resident
+SCRATCH_BYTES = 9 << 20  # per thread; only the part that a kernel uses is ever resident
 IDLE_SPINS = 4000  # about 0.1 ms
 NAP_MICROSECONDS = 20
 
 # A frame is the block of 8-byte numbers that a kernel is called with. It starts with these.
-CALL_FIELDS = ("first", "last", "threads", "stage", "stages", "shared")
+CALL_FIELDS = ("first", "last", "threads", "stage", "stages", "shared", "fresh")
 
 # Byte offsets in the pool. Words that different threads write lie on different lines.
 BUSY, STATE, KERNEL, FRAME, WAIT, SIGNAL, NAP_LOCK, SEATS = 0, 128, 136, 144, 256, 264, 272, 384
@@ -32,7 +33,7 @@ NEXT, END, ASLEEP, LOCK, SCRATCH, NUMBER, SEAT_BYTES = 0, 8, 64, 72, 80, 88, 128
 # The state word counts the workers inside, then says whether the job is open, and then counts jobs.
 OPEN, JOB = 1 << 15, 1 << 16
 
-Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+KernelType = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Claims:
@@ -200,17 +201,15 @@ class Pool:
         owner, self.address = _aligned_memory(size)
         compiler.immortal(owner)
         ctypes.memset(self.address, 0, size)
-        self._launch = Entry(compiler.load(generate_launch, None))
+        self.launcher = compiler.load(generate_launch, None)
         self._threads, self._growing = 1, threading.Lock()
         for offset, name in ((WAIT, "PyThread_acquire_lock_timed"), (SIGNAL, "PyThread_release_lock")):
             self._set(offset, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0)
         self._set(NAP_LOCK, _held_lock())
 
-    def run(self, kernel: int, frame: bytes, threads: int) -> None:
-        """Run a kernel on `threads` threads, or on this one alone while another caller has the pool."""
-        if threads > self._threads:
-            self._grow(threads)
-        self._launch(frame, scratch.memory[1], self.address, kernel)
+    def require(self, threads: int) -> None:
+        while threads > self._threads:
+            self._grow(value_of(threads))
 
     def _set(self, offset: int, value: int) -> None:
         ctypes.c_uint64.from_address(self.address + offset).value = value
@@ -237,3 +236,23 @@ def _held_lock() -> int:
 
 shared = cache(Pool)
 system.after_fork(shared.cache_clear)  # a child has none of the workers
+
+
+def entry_for(kernel: int, threads: int) -> tuple[int, int, int]:
+    """The function to call on a frame and the scratch memory, and its last two arguments.
+
+    With several threads it is the pool's, which works alone while another caller has the pool.
+    """
+    if threads == 1:
+        return kernel, 0, 0
+    shared().require(threads)
+    return shared().launcher, shared().address, kernel
+
+
+def launch(kernel: int, frame: bytes, threads: int) -> None:
+    function, *arguments = entry_for(kernel, threads)
+    _owner, address = scratch.memory  # held here: a daemon thread loses its own values at exit, even in mid-kernel
+    _callable(function)(frame, address, *arguments)
+
+
+_callable = cache(KernelType)

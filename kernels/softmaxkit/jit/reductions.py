@@ -59,6 +59,17 @@ class Reductions(dict[str, Reduction]):
         folded = self.fold(self.combine(part(0, half), part(half, half)), lanes)
         return self.combine(folded, part(2 * half, lanes)) if groups % 2 else folded
 
+    def fold_each(self, vectors: list[Named]) -> Named:
+        """`fold` of as many vectors as each has lanes, to one lane each, in a fraction of the steps."""
+        lanes = width = len(vectors)
+        while (width := width // 2) > 0:
+            halves = [[lane for lane in range(2 * lanes) if lane // width % 2 == side] for side in (0, 1)]
+            vectors = [
+                self.combine(*({name: first[name].shuffle(half, second[name]) for name in self} for half in halves))
+                for first, second in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        return vectors[0]
+
     def merged_start(self) -> dict[str, float]:
         """A row's totals before its first block."""
         return self.start() | {carry_of(name): 0.0 for name, reduction in self.items() if reduction.is_sum}

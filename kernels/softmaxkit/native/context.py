@@ -59,7 +59,6 @@ class Context:
         self.math = Elementary(self.element, variant.formula.precision, target)
         self.flushes = target.is_x86 and (variant.formula.takes_logits or variant.formula.operation.logarithmic)
         self.only_block: Value | None = None  # a stage works on one block at a time
-        self.first_readers: dict[str, int] = {}  # the pass that brings each operand into the cache
         self._frame_fields = [*CALL_FIELDS, *self.walkers, *FLOAT_FIELDS, *variant.constant_fields()]
         self._loaded: dict[str, Value] = {}
         self._state_fields: dict[str, int] = {}
@@ -76,6 +75,13 @@ class Context:
 
     def is_last(self, turn: Turn) -> bool:
         return turn.number == len(self.passes) - 1
+
+    def first_pass_with(self, name: str) -> int:
+        """The pass that brings an operand into the cache, or that first has a value for the stash."""
+        formula = self.variant.formula
+        summing = int(formula.takes_logits and not self.variant.guesses)  # the pass that takes the exponentials
+        last = len(self.passes) - 1
+        return {"term": summing, "dy": summing + formula.takes_logits, "add_to": last, "out": last}.get(name, 0)
 
     def reductions(self, turn: Turn) -> Reductions:
         return self.passes[turn.number].reductions
@@ -107,15 +113,16 @@ class Context:
         return sum(terms, start=self.code.value(0))
 
     @contextmanager
-    def blocks(self) -> Iterator[Block]:
-        """A loop over the blocks of a row, in the order that their results are merged."""
+    def blocks(self, turns: list[Turn]) -> Iterator[Block]:
+        """A loop over a row's blocks, in the order of merging. Writing alone starts with those still cached."""
+        backwards = all(map(self.is_last, turns))
         if self.only_block is not None:
             yield self._block(self.only_block)
         elif not self.variant.blocked:
             yield Block(self.code.value(0), self["run"], {})
         else:
             with self.code.loop(0, self["blocks"]) as number:
-                yield self._block(number)
+                yield self._block(self["blocks"] - 1 - number if backwards else number)
 
     def _block(self, number: Value) -> Block:
         segment = self.unravel(number // self["blocks_per_run"], "segment", self.variant.segment_axes)

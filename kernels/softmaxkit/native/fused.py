@@ -54,7 +54,7 @@ def _pipeline(context: Context, claims: Claims) -> None:
         line = [_unflatten(context, [variable.get() for variable in held]) for held in waiting]
         turns = [Turn(number, unit) for number, unit in enumerate(line)]
         guess.start(turns[0])
-        units.sweep(context, turns)
+        units.sweep(context, turns[::-1])  # they may have one stash, which must be read before it is refilled
         guess.finish(turns[0])
         for turn in turns[1:]:
             units.finish(context, turn)

@@ -2,108 +2,121 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from softmaxkit import system
+from softmaxkit.addresses import address_of
 from softmaxkit.dtypes import Array
-from softmaxkit.jit import compiler, pool
-from softmaxkit.jit.addresses import address_of
-from softmaxkit.jit.formula import formula_of
+from softmaxkit.jit import compiler, pool, replay
+from softmaxkit.jit.formula import FLOAT_FIELDS, formula_of
 from softmaxkit.jit.pool import CALL_FIELDS
 from softmaxkit.native import formulas, fused, staged
-from softmaxkit.native.arrangement import Arrangement
-from softmaxkit.native.plan import Planner
+from softmaxkit.native.plan import RECORDS_BYTES, Planner
 from softmaxkit.native.variant import RECORD_BYTES
 from softmaxkit.problem import Arrays, Problem, Strided
-from softmaxkit.sources import Shape, allocate
+from softmaxkit.sources import Shape, Tensor, allocate, size_in_bytes
+from softmaxkit.tracing import Tape, UntraceableError
 
 RECORD = np.dtype(f"V{RECORD_BYTES}")
 ENTRIES_PER_CALL = 1 << 27  # Python sees Ctrl-C only between calls
 
 
 class Compiled:
-    """`follows_affinity` holds the threads to the cores that the process has at the time of each call."""
+    """A plan and its machine code. `follows_affinity` holds the threads to the cores that each call finds."""
+
+    stages = 1  # that a whole call runs
 
     def __init__(self, planner: Planner, follows_affinity: bool) -> None:
-        problem = planner.problem
-        self.plan, self.threads, self.follows_affinity = planner.plan(), planner.threads, follows_affinity
-        variant = self.plan.variant
+        self.problem, self.plan, self.threads = planner.problem, planner.plan(), planner.threads
+        self.follows_affinity, variant = follows_affinity, self.plan.variant
         self.address = compiler.load(staged.generate if variant.staged else fused.generate, variant)
-        self.entry = pool.Entry(self.address)
         self.names = [walker.name for walker in variant.walkers if walker.dtype]
-        self.ramps = list(problem.ramps.values())
-        self.starts = [ramp.start for ramp in self.ramps]
-        self.pack = struct.Struct(f"{len(CALL_FIELDS) + len(variant.walkers)}q").pack
-        claims = self.plan.units * (self.plan.blocks if variant.staged else 1)
-        batch = max(8 * self.threads, claims * ENTRIES_PER_CALL // problem.size)
-        self.batches = [(first, min(first + batch, claims)) for first in range(0, claims, batch)]
+        self.layout = "q" * (len(CALL_FIELDS) + len(variant.walkers)) + "d" * len(FLOAT_FIELDS)
+        self.layout += "q" * (len(self.plan.constants) - len(FLOAT_FIELDS))
+        self.claims = self.plan.units * (self.plan.blocks if variant.staged else 1)
 
-    def locate(self, arrays: Arrays, origin: Shape | None) -> list[int]:
-        starts = self.starts if origin is None else [ramp.at(origin) for ramp in self.ramps]
-        return [address_of(arrays[name]) for name in self.names] + starts
-
-    def run(self, places: list[int], threads: int, stage: int = 0, stages: int = 1) -> None:
-        if threads > 1 and self.follows_affinity:
-            threads = min(threads, system.usable_cores())
-        # Held here, since a daemon thread loses its thread-local values at exit, even in mid-kernel.
-        (_owner, scratch), constants = pool.scratch.memory, self.plan.constants
-        for first, last in self.batches:
-            frame = self.pack(first, last, threads, stage, stages, scratch + fused.STASH_START, *places) + constants
-            if threads == stages == 1:
-                self.entry(frame, scratch, None, 0)
-            else:
-                pool.shared().run(self.address, frame, threads)
-
-
-class Fused(Compiled):
     def __call__(self, arrays: Arrays, origin: Shape | None = None) -> None:
-        self.run(self.locate(arrays, origin), self.threads)
+        self.run({name: address_of(array) for name, array in arrays.items()}, origin, 0, self.stages)
+
+    def run(self, addresses: Mapping[str, int], origin: Shape | None, stage: int, stages: int = 1) -> None:
+        """Odd stages merge, on one thread."""
+        threads = (
+            1 if stage % 2 else min(self.threads, system.usable_cores()) if self.follows_affinity else self.threads
+        )
+        batch = max(8 * self.threads, self.claims * ENTRIES_PER_CALL // self.problem.size)
+        if stages > 1 and (batch < self.claims or threads == 1):
+            for one in range(stage, stage + stages):
+                self.run(addresses, origin, one)
+            return
+        for first in range(0, self.claims, batch):
+            call = (first, min(first + batch, self.claims), threads, stage, stages)
+            frame = self._frame(call, addresses, origin, pool.scratch.memory[1])
+            pool.launch(self.address, struct.pack(self.layout, *frame), threads)
+
+    def record(self, tape: Tape, addresses: Mapping[str, int], scratch: int) -> None:
+        """End a tape with the whole call."""
+        if self.problem.size > ENTRIES_PER_CALL:
+            raise UntraceableError
+        frame = self._frame((0, self.claims, self.threads, 0, self.stages), addresses, None, scratch)
+        replay.record_launch(tape, self.address, self.layout, frame, self.threads, scratch)
+
+    def _frame(self, call: Shape, addresses: Mapping[str, int], origin: Shape | None, scratch: int) -> list[Any]:
+        starts = [ramp.at(origin) if origin else ramp.start for ramp in self.problem.ramps.values()]
+        places = [addresses[name] for name in self.names]
+        return [*call, scratch + fused.STASH_START, self.stages > 1, *places, *starts, *self.plan.constants]
 
 
 class Staged(Compiled):
-    """Its problem comes from `with_records`."""
-
-    def __init__(self, planner: Planner, follows_affinity: bool) -> None:
-        super().__init__(planner, follows_affinity)
-        self.passes = len(formulas.passes(planner.formula, guessing=False))
-        self.records = self.plan.blocks * math.prod(planner.problem.row_shape)
+    """A tile of longer rows, a stage at a time. Its problem comes from `with_records`."""
 
     def reduce(self, stage: int, arrays: Arrays, origin: Shape, totals: Array) -> Callable[[], None]:
-        partials = np.empty(self.records, RECORD)
-        self.run(self.locate({**arrays, "totals": totals, "partials": partials}, origin), self.threads, 2 * stage)
+        partials = np.empty(self.plan.blocks * math.prod(self.problem.row_shape), RECORD)
+        addresses = {
+            name: address_of(array) for name, array in {**arrays, "totals": totals, "partials": partials}.items()
+        }
+        self.run(addresses, origin, 2 * stage)
 
-        def merge() -> None:
-            # Merging reads no tensor, so it needn't keep the tile alive.
-            places = self.locate(dict.fromkeys(self.names, partials) | {"totals": totals}, origin)
-            self.run(places, 1, 2 * stage + 1)
+        def merge(held: Array = partials) -> None:
+            """It reads no tensor, so it needn't keep the tile alive."""
+            self.run(addresses, origin, 2 * stage + 1)
 
         return merge
 
     def apply(self, arrays: Arrays, origin: Shape, totals: Array) -> None:
-        places = self.locate({**arrays, "totals": totals, "partials": totals}, origin)
-        self.run(places, self.threads, 2 * self.passes - 2)
+        addresses = {
+            name: address_of(array) for name, array in {**arrays, "totals": totals, "partials": totals}.items()
+        }
+        self.run(addresses, origin, stages_of(self.problem) - 1)
 
 
-class Split(Staged):
+class Split(Compiled):
     """All stages in a row: a few long rows, shared between threads."""
 
-    def __init__(
-        self, problem: Problem, arrangement: Arrangement, lanes: int, threads: int, follows_affinity: bool
-    ) -> None:
-        self.fresh = fresh_totals(problem)
-        super().__init__(Planner(with_records(problem, self.fresh), arrangement, lanes, threads), follows_affinity)
+    def __init__(self, planner: Planner, follows_affinity: bool) -> None:
+        totals = Strided.compact(planner.problem.row_shape, RECORD, planner.problem.order)
+        problem = with_records(planner.problem, totals)
+        super().__init__(Planner(problem, planner.arrangement, planner.lanes, planner.threads), follows_affinity)
+        self.stages, self.totals_bytes = stages_of(problem), size_in_bytes(totals)
+        self.records_bytes = (1 + self.plan.blocks) * self.totals_bytes
 
     def __call__(self, arrays: Arrays, origin: Shape | None = None) -> None:
-        records = {"totals": self.fresh.copy("K"), "partials": np.empty(self.records, RECORD)}
-        places = self.locate({**arrays, **records}, origin)
-        stages = 2 * self.passes - 1
-        if len(self.batches) == 1:
-            self.run(places, self.threads, 0, stages)
-            return
-        for stage in range(stages):
-            self.run(places, self.threads, stage)
+        records = np.empty(self.records_bytes, np.uint8)
+        super().__call__({**arrays, "totals": records, "partials": records[self.totals_bytes :]}, origin)
+
+    def record(self, tape: Tape, addresses: Mapping[str, int], scratch: int) -> None:
+        """A replay allocates nothing, so the records lie at the end of the caller's scratch memory."""
+        if self.records_bytes > RECORDS_BYTES:
+            raise UntraceableError
+        records = scratch + (pool.SCRATCH_BYTES - RECORDS_BYTES)
+        super().record(tape, {**addresses, "totals": records, "partials": records + self.totals_bytes}, scratch)
+
+
+def stages_of(problem: Problem) -> int:
+    """Each pass is one, and all but the last have another that merges."""
+    return 2 * len(formulas.passes(formula_of(problem), guessing=False)) - 1
 
 
 def fresh_totals(problem: Problem) -> Array:
@@ -118,6 +131,6 @@ def fresh_totals(problem: Problem) -> Array:
     return totals
 
 
-def with_records(problem: Problem, totals: Array) -> Problem:
+def with_records(problem: Problem, totals: Tensor) -> Problem:
     partials = Strided.compact(problem.row_shape, RECORD, problem.order)
     return problem.with_operands(totals=Strided.of(totals), partials=partials)

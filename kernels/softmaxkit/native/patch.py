@@ -31,10 +31,11 @@ class Rows:
                 self._values[name, steps] = Variable(Extent(steps, self.count).spread(value, Extent(1, self.count)))
         return self._values[name, steps].get()
 
-    def are_ordinary(self) -> Value:
+    def are_ordinary(self, live: Value | None = None) -> Value:
         if not (self.turn.number or self.context.variant.guesses):
             return self.context.code.value(1, Type("i1"))
-        return ~self.spread(UNUSUAL, 1).differs(0.0).any()
+        unusual = self.spread(UNUSUAL, 1).differs(0.0)
+        return ~(unusual if live is None else unusual & live).any()
 
 
 class Patch:
@@ -82,7 +83,7 @@ class Patch:
             if name not in context.variant.stashed:
                 return compute()
             address = self.stash + STASH_LAYERS[name] * context["stash_layer"]
-            if context.first_readers.setdefault(f"stashed {name}", self.turn.number) < self.turn.number:
+            if self.turn.number > context.first_pass_with(name):
                 return address.load(self._type)
             address.store(value := compute())
             return value
@@ -140,7 +141,7 @@ class Patch:
         return self._once(name, read)
 
     def _is_first_with(self, name: str) -> bool:
-        return self.context.first_readers.setdefault(name, self.turn.number) == self.turn.number
+        return self.context.first_pass_with(name) == self.turn.number
 
     def write(self, value: Value) -> None:
         walkers, target = self.context.walkers, self.context.target

@@ -1,10 +1,10 @@
 """Turns a problem into a variant to compile and the constants to call it with. Nothing here changes bits."""
 
 import math
-import struct
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
 
-from softmaxkit import dtypes
+from softmaxkit import dtypes, system
 from softmaxkit.jit import pool
 from softmaxkit.jit.axes import coalesce, extent, strides_of
 from softmaxkit.jit.formula import FLOAT_FIELDS, float_fields, formula_of
@@ -16,8 +16,12 @@ from softmaxkit.native.patterns import rows
 from softmaxkit.native.variant import MOST_ROWS, RECORD_BYTES, STEPS, Variant, Walker
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
+from softmaxkit.tracing import least, most
 
 KIB, MIB = 1 << 10, 1 << 20
+
+
+CACHES = system.cache_sizes()
 
 
 class Thresholds(NamedTuple):
@@ -29,34 +33,37 @@ class Thresholds(NamedTuple):
     least_streamed: int  # bytes of the result that lie together: its edges can't stream
 
 
+# A unit, its result and its stash stay in the first cache. Streaming pays once the operands outgrow the last.
 THRESHOLDS = {
-    "rows": Thresholds(4 * KIB, 1, 8 * MIB, 128 * KIB, 18 * MIB, 1 * KIB),
-    "short": Thresholds(8 * KIB, 16, 8 * MIB, math.inf, math.inf, 0),
-    "short, bound by memory": Thresholds(2 * KIB, 16, 0, 0, math.inf, 0),
-    "columns": Thresholds(8 * KIB, 64, 4 * MIB, 128 * KIB, 12 * MIB, 2 * KIB),
+    "rows": Thresholds(CACHES.first // 6, 1, CACHES.last // 4, CACHES.second // 8, CACHES.last * 9 // 16, 1 * KIB),
+    "short": Thresholds(CACHES.first // 6, 16, CACHES.last // 4, math.inf, math.inf, 0),
+    "short, bound by memory": Thresholds(CACHES.first // 24, 16, 0, 0, math.inf, 0),
+    "columns": Thresholds(CACHES.first // 6, 64, CACHES.last // 8, CACHES.second // 8, CACHES.last * 3 // 8, 2 * KIB),
+    "long columns": Thresholds(CACHES.second // 2, 64, CACHES.last // 8, math.inf, CACHES.last * 9 // 16, 1 * KIB),
 }
+LONGEST_SHORT_COLUMN_BYTES = CACHES.first // 128  # so that the narrowest strip takes half of the first cache
+STASHED_STRIP = 256  # rows
+LEAST_GROUP, MOST_GROUP = 8, 128  # rows in a unit whose sums are finished together
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
-LEAST_UNITS_PER_THREAD = 4  # with fewer, threads share rows
-LEAST_SHARED_BLOCK = 256  # steps
+LEAST_UNITS_PER_THREAD = 4  # with fewer, threads split rows
+LEAST_SPLIT_BLOCK = 256  # steps
 CLAIM_ENTRIES = 65_536
 PREFETCH_BYTES = 8 * KIB
-CACHED_BYTES = 16 * MIB  # a tensor of this size stays in the last cache from pass to pass
-NEAR_STRIP_BYTES = 128 * KIB
-NEAR_STASH_BYTES = 512 * KIB  # beyond this, fetching a term takes longer than an exponential
 LEAST_STRETCH_BYTES = 2 * KIB  # that a unit reads in one place, if its rows lie in several
 ALIASING_BYTES = 4 * KIB  # addresses this far apart compete for one set of the first cache
-STASH_BYTES = pool.SCRATCH_BYTES - STASH_START
+RECORDS_BYTES = 1 * MIB  # at the end of the scratch memory
+STASH_BYTES = pool.SCRATCH_BYTES - STASH_START - RECORDS_BYTES
 
 
 class Plan(NamedTuple):
     variant: Variant
-    constants: bytes
+    constants: list[Any]  # the numbers of `FLOAT_FIELDS`, and then of the variant's `constant_fields`
     units: int
     blocks: int
 
 
 def useful_threads(problem: Problem, threads: int) -> int:
-    return max(1, min(threads, pool.MOST_THREADS, problem.size // ENTRIES_PER_THREAD))
+    return most(1, least(threads, pool.MOST_THREADS, problem.size // ENTRIES_PER_THREAD))
 
 
 class Planner:
@@ -67,17 +74,18 @@ class Planner:
     ) -> None:
         self.problem, self.arrangement, self.lanes, self.threads = problem, arrangement, lanes, threads
         self.pattern, self.out_bytes = arrangement.pattern, problem.size * problem.out_dtype.itemsize
-        self.thresholds = self._thresholds()
         self.shape, self.strides, self.formula = problem.shape, strides_of(problem), formula_of(problem)
         self.staged, self.size = "totals" in problem.operands, problem.compute_dtype.itemsize
         self.run = extent(arrangement.run_axes, self.shape)
-        self.block = min(arrangement.block, self.run)
+        self.block = least(arrangement.block, self.run)
         self.blocks_per_run = -(-self.run // self.block)
         self.blocks = self.blocks_per_run * extent(arrangement.segment_axes, self.shape)
         self.length = extent(problem.axes, self.shape)
+        self.is_long = self.pattern == "columns" and self.length * self.size > LONGEST_SHORT_COLUMN_BYTES
+        self.thresholds = self._thresholds()
         self.groups, self.lane_axis = self._row_groups()
         self.rows = extent(self.groups[self.lane_axis], self.shape)
-        self.interleaved = extent(arrangement.thin_axes, self.shape)
+        self.interleaved = operator.index(extent(arrangement.thin_axes, self.shape))
         self.capacity = self._capacity()
         self.streams = whole and not problem.per_row and self._streams()
         self.unit_extents = [extent(group, self.shape) for group in self.groups]
@@ -88,21 +96,20 @@ class Planner:
         self.stashed = self._stashed() if whole else ()
 
     @property
-    def shares_rows(self) -> bool:
+    def splits_rows(self) -> bool:
         """Whether the rows are too few to keep every thread busy, and long enough to split."""
         few = self.units < LEAST_UNITS_PER_THREAD * self.threads and self.units % self.threads != 0
-        return few and self.blocks >= 2 * self.threads and self.block >= LEAST_SHARED_BLOCK
+        return few and self._can_split()
 
     def plan(self) -> Plan:
         variant = self._variant()
         numbers, fields = self._numbers(), variant.constant_fields()
         floats = float_fields(self.problem)
-        layout = f"{len(FLOAT_FIELDS)}d{len(fields)}q"
-        constants = struct.pack(layout, *map(floats.get, FLOAT_FIELDS), *map(numbers.get, fields))
+        constants = [*map(floats.get, FLOAT_FIELDS), *map(numbers.get, fields)]
         return Plan(variant, constants, self.units, self.blocks)
 
     def _thresholds(self) -> Thresholds:
-        usual = THRESHOLDS[self.pattern]
+        usual = THRESHOLDS["long columns" if self.is_long else self.pattern]
         bound = self.pattern == "short" and not self.problem.takes_logits and self.out_bytes >= usual.prefetch_from
         return THRESHOLDS["short, bound by memory"] if bound else usual
 
@@ -122,29 +129,25 @@ class Planner:
         """The rows in a unit."""
         if self.interleaved > 1:
             return self.interleaved
-        least = self._strip() if self.pattern == "columns" else self.thresholds.least_rows
+        fewest, limit = self.thresholds.least_rows, MOST_GROUP if self.pattern == "rows" else MOST_ROWS
         fitting = self.thresholds.unit_bytes // (self.length * self.size)
         if self.pattern == "short":
-            fitting = max(fitting, LEAST_STRETCH_BYTES // (self.run * self.size))
-        if self.threads > 1:
-            fitting = min(fitting, self.problem.size // (self.length * self.threads * LEAST_UNITS_PER_THREAD))
-        return max(least, min(fitting, MOST_ROWS, self.rows + least - 1) // least * least)
+            fitting = most(fitting, LEAST_STRETCH_BYTES // (self.run * self.size))
+        elif self.is_long:
+            fitting = self._strip(fitting)
+        elif self.pattern == "columns" and self.out_bytes >= self.thresholds.stream_from:
+            fitting = most(fitting, 2 * fewest)
+        wanted_units = self.threads * (1 if self.is_long else LEAST_UNITS_PER_THREAD)
+        if self.threads > 1 and not (self.is_long and self._can_split()):
+            fitting = least(fitting, self.problem.size // (self.length * wanted_units) + fewest - 1)
+        return most(fewest, least(fitting, limit, self.rows + fewest - 1) // fewest * fewest)
 
-    def _strip(self) -> int:
-        """The least rows in a strip of columns: narrow ones stay in a near cache, and wide ones read faster."""
-        least, held = self.thresholds.least_rows, self._narrowest_strip_bytes()
-        if self._stays_in_last_cache() or 6 * held > STASH_BYTES:  # a pipeline holds three strips, twice this wide
-            return min(MOST_ROWS, -(-self.rows // least) * least)
-        if self.out_bytes <= CACHED_BYTES or held <= self.thresholds.unit_bytes:
-            return least
-        return 4 * least if self.rows <= 4 * least else 2 * least
+    def _strip(self, stashed: int) -> int:
+        """Rows in a strip of long columns. Narrow ones read slowly, so one without a stash may as well be wide."""
+        return STASHED_STRIP if self.formula.takes_logits and stashed >= STASHED_STRIP else MOST_ROWS
 
-    def _stays_in_last_cache(self) -> bool:
-        """Whether columns are too long for a near cache, in a tensor that is cheap to read again."""
-        return self._narrowest_strip_bytes() > NEAR_STRIP_BYTES and self.out_bytes <= CACHED_BYTES
-
-    def _narrowest_strip_bytes(self) -> int:
-        return self.thresholds.least_rows * self.length * self.size
+    def _can_split(self) -> bool:
+        return self.blocks >= 2 * self.threads and self.block >= LEAST_SPLIT_BLOCK
 
     def _streams(self) -> bool:
         size, strides = self.problem.out_dtype.itemsize, self.strides["out"]
@@ -157,13 +160,12 @@ class Planner:
         if extent(together, self.shape) * size < self.thresholds.least_streamed:
             return False
         if self.pattern == "columns":
-            aligned = all(stride % LINE_BYTES == 0 for axis, stride in enumerate(strides) if axis not in together)
-            return aligned and not self._stays_in_last_cache()
+            return all(stride % LINE_BYTES == 0 for axis, stride in enumerate(strides) if axis not in together)
         return self.interleaved == 1 and STEPS * self.lanes * size % LINE_BYTES == 0
 
     def _pipelines(self) -> bool:
-        if self.pattern == "columns" and not (self.formula.takes_logits or self.streams):
-            return False  # there is no arithmetic to overlap, and a second strip would crowd the cache
+        if not self.formula.takes_logits and self.pattern != "short":
+            return False  # there is little arithmetic to overlap, and a second unit would crowd the cache
         enough = self.units >= LEAST_UNITS_PER_THREAD * self.threads
         return enough and not self.staged and self.out_bytes >= self.thresholds.pipeline_from
 
@@ -182,18 +184,24 @@ class Planner:
     def _stashed(self) -> tuple[str, ...]:
         """What later passes get from a compact copy, if the copies fit the cache."""
         names = self._worth_keeping()
-        copies = len(formulas.passes(self.formula, guessing=True)) if self.pipelined else 1
+        copies = self._stash_copies()
         needed = self._stash_unit(names) * (self.units if self.staged else copies)
-        redone_cheaply = names == ("term",) and self.pipelined and self.formula.compute == "f32"
-        return names if needed <= (NEAR_STASH_BYTES if redone_cheaply else STASH_BYTES) else ()
+        redone_cheaply = self.formula.compute == "f32" and not (self.formula.saturates or self.staged)
+        return (
+            names if needed <= (least(CACHES.second * 3 // 4, STASH_BYTES) if redone_cheaply else STASH_BYTES) else ()
+        )
+
+    def _stash_copies(self) -> int:
+        """Two passes that stay in step need only one: each place is read just before it is filled again."""
+        passes = len(formulas.passes(self.formula, guessing=True))
+        in_step = passes == 2 and (self.pattern != "rows" or not (self.streams or self.problem.ramps))
+        return passes if self.pipelined and not in_step else 1
 
     def _worth_keeping(self) -> tuple[str, ...]:
         """Terms, and inputs that take more than a load to get again."""
         formula, x = self.formula, self.problem.operands["x"]
         step = _stride(x.strides, self.arrangement.run_axes)
         if self.pattern == "columns":
-            if self._stays_in_last_cache():
-                return ()
             evicts = step % ALIASING_BYTES == 0 and self._stash_block() <= self.thresholds.unit_bytes
             direct = not (formula.takes_logits or evicts)
         else:
@@ -217,17 +225,22 @@ class Planner:
             walkers=tuple(self._walker(name, strides) for name, strides in self.strides.items()),
             pattern=self.pattern,
             interleaved=self.interleaved,
-            last_steps=self.run % STEPS if self.pattern == "short" else 0,
+            last_steps=operator.index(self.run % STEPS) if self.pattern == "short" else 0,
             unit_axes=len(self.groups),
             lane_axis=self.lane_axis,
             segment_axes=len(self.arrangement.segment_axes),
             blocked=self.blocks > 1 or self.staged,
             stashed=self.stashed,
+            grouped=self.pattern == "rows"
+            and self.interleaved == 1
+            and self.blocks == 1
+            and not self.staged
+            and self.capacity >= LEAST_GROUP,
             pipelined=self.pipelined,
             staged=self.staged,
             prefetches=self.out_bytes >= self.thresholds.prefetch_from,
             streams=self.streams,
-            wide_ramps=bool(whole.ramps) and max(whole.row_length, *whole.shape) >= 1 << 28,
+            wide_ramps=bool(whole.ramps) and most(whole.row_length, *whole.shape) >= 1 << 28,
         )
 
     def _walker(self, name: str, strides: Shape) -> Walker:
@@ -246,10 +259,10 @@ class Planner:
 
     def _numbers(self) -> dict[str, int]:
         segments = self.arrangement.segment_axes
-        entries = (self.block if self.staged else self.length) * min(self.capacity, self.rows)
+        entries = (self.block if self.staged else self.length) * least(self.capacity, self.rows)
         claims = self.units * (self.blocks if self.staged else 1)
         numbers = {
-            "claim": max(1, min(CLAIM_ENTRIES // entries, claims // (8 * self.threads))),
+            "claim": most(1, least(CLAIM_ENTRIES // entries, claims // (8 * self.threads))),
             "rows": self.rows,
             "capacity": self.capacity,
             "run": self.run,
@@ -259,7 +272,7 @@ class Planner:
             "stash_row": self._stash_row(),
             "stash_block": self._stash_block(),
             "stash_layer": self._stash_block() * self.blocks,
-            "stash_unit": self._stash_unit(self.stashed),
+            "stash_unit": self._stash_unit(self.stashed) if self.staged or self._stash_copies() > 1 else 0,
             "partials_block": math.prod(self.problem.row_shape) * RECORD_BYTES,
         }
         numbers |= {f"unit{position}": length for position, length in enumerate(self.unit_extents)}
@@ -277,10 +290,10 @@ class Planner:
         if self.pattern != "columns":
             # A whole number of rows ahead, the entries that a causal mask keeps are much the same.
             return PREFETCH_BYTES // lane * lane if 0 < lane <= PREFETCH_BYTES else PREFETCH_BYTES
-        strip = min(self.capacity, self.rows) * abs(lane)
+        strip = least(self.capacity, self.rows) * abs(lane)
         if self.length * strip <= 2 * self.thresholds.unit_bytes and self.rows > self.capacity:
             return self.capacity * lane
-        return step * STEPS * max(1, PREFETCH_BYTES // max(1, STEPS * strip))
+        return step * STEPS * most(1, PREFETCH_BYTES // most(1, STEPS * strip))
 
 
 def _stride(strides: Shape, axes: Shape) -> int:
@@ -288,4 +301,4 @@ def _stride(strides: Shape, axes: Shape) -> int:
 
 
 def _among(stride: int, *known: int) -> int | None:
-    return stride if stride in known else None
+    return next((one for one in known if stride == one), None)

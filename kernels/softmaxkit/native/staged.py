@@ -4,7 +4,7 @@ It serves rows that are split over threads or over tiles. Blocks and their merge
 schedule, so the bits are too. Stage 2p does pass p, and stage 2p + 1 merges that pass's partial results.
 """
 
-from softmaxkit.jit.builder import Function, Type, Value
+from softmaxkit.jit.builder import Function, Type, Value, select
 from softmaxkit.jit.formula import Formula
 from softmaxkit.jit.pool import Claims
 from softmaxkit.jit.target import Target
@@ -79,9 +79,12 @@ def _merge(context: Context, turn: Turn, block: Value) -> None:
     """Runs on one thread, which meets the blocks in order."""
     type, reductions = Type(context.element), context.reductions(turn)
     with context.code.loop(0, turn.unit.rows) as row:
+        starts_afresh = context["fresh"].differs(0) & block.equals(0)
         places = {name: _in_record(context, turn, "totals", name, row) for name in reductions.merged_start()}
+        totals = {
+            name: select(starts_afresh, start, places[name].load(type))
+            for name, start in reductions.merged_start().items()
+        }
         partials = {name: _partial(context, turn, name, block, row).load(type) for name in reductions}
-        for name, value in reductions.merge(
-            {name: place.load(type) for name, place in places.items()}, partials
-        ).items():
+        for name, value in reductions.merge(totals, partials).items():
             places[name].store(value)

@@ -9,7 +9,7 @@ from softmaxkit.jit.target import LINE_BYTES
 STEPS = 4  # vectors in a whole patch: independent work that hides each instruction's latency
 MOST_ROWS = 1024  # in a unit
 FIELD_BYTES = 8 * MOST_ROWS + 5 * LINE_BYTES  # one value per row; the padding keeps fields in different sets
-STATE_BYTES = 28 * FIELD_BYTES
+STATE_BYTES = 32 * FIELD_BYTES
 RECORD_BYTES = 64  # a row's totals between stages: four reductions, each with its carry
 
 
@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     segment_axes: int  # reduced axes beyond the run
     blocked: bool
     stashed: tuple[str, ...]
+    grouped: bool  # rows: the sums of a vector's worth of them are finished together
     pipelined: bool
     staged: bool
     prefetches: bool

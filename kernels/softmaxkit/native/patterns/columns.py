@@ -14,7 +14,7 @@ from softmaxkit.native.variant import STEPS
 def sweep(context: Context, turns: list[Turn]) -> None:
     code, type = context.code, Type(context.element, context.lanes)
     shared = reduce(minimum, [_usual_rows(context, turn) for turn in turns])
-    with context.blocks() as block:
+    with context.blocks(turns) as block:
         for turn in turns:
             with code.loop(0, turn.unit.rows, context.lanes) as row:
                 for name, start in context.reductions(turn).start().items():

@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from softmaxkit.jit import conversions
 from softmaxkit.jit.axes import ramp_name
-from softmaxkit.jit.builder import Value, Variable, clamp, maximum, minimum, select
+from softmaxkit.jit.builder import Type, Value, Variable, clamp, maximum, minimum, select
 from softmaxkit.jit.target import LINE_BYTES
 from softmaxkit.native.access import Access, Extent, prefetch
 from softmaxkit.native.context import Block, Context, Turn
@@ -24,45 +24,89 @@ def patch_steps(interleaved: int, lanes: int) -> tuple[int, int]:
 
 def sweep(context: Context, turns: list[Turn]) -> None:
     """Do each turn. They share one loop as far as they can, so that reading, computing and writing overlap."""
-    code, rows = context.code, reduce(maximum, (turn.unit.rows for turn in turns))
-    with code.loop(0, rows, context.variant.interleaved) as row, context.blocks() as block:
-        spans = [Span(context, turn, block, row) for turn in turns]
-        shared = _do_together(spans) if len(spans) > 1 else code.value(0)
+    code, interleaved, rows = (
+        context.code,
+        context.variant.interleaved,
+        reduce(maximum, (turn.unit.rows for turn in turns)),
+    )
+    even = not (_bounding_ramps(context) or context.variant.streams)  # all spans of a block have the same steps
+    usual = reduce(minimum, (_ordinary_rows(context, turn) for turn in turns)) if even else code.value(0)
+    if even:
+        with code.loop(0, usual, interleaved) as row, context.blocks(turns) as block:
+            _do_whole([Span(context, turn, block, row, code.value(1, Type("i1"))) for turn in turns])
+    with code.loop(usual, rows, interleaved) as row, context.blocks(turns) as block:
+        spans = [Span(context, turn, block, row, row < turn.unit.rows) for turn in turns]
+        shared = code.value(0) if even else _do_together(spans)
         for span in spans:
             span.complete(shared)
+    for turn in turns if context.variant.grouped else ():
+        _fold_rows(context, turn)
+
+
+def _unfolded(context: Context, turn: Turn, name: str, row: Value) -> Value:
+    """Where a row's results wait, a whole vector of them, to be folded together with those of other rows."""
+    return context.field(turn.unit, f"unfolded {name}", row * context.lanes)
+
+
+def _fold_rows(context: Context, turn: Turn) -> None:
+    reductions, type = context.reductions(turn), Type(context.element, context.lanes)
+    with context.code.loop(0, turn.unit.rows if reductions else 0, context.lanes) as first:
+        rows = (first + row for row in range(context.lanes))
+        vectors = [{name: _unfolded(context, turn, name, row).load(type) for name in reductions} for row in rows]
+        for name, totals in reductions.fold_each(vectors).items():
+            context.field(turn.unit, name, first).store(totals)
+
+
+def _ordinary_rows(context: Context, turn: Turn) -> Value:
+    """All of the unit's, or 0 if any is unusual."""
+    count, lanes = Variable(turn.unit.rows), context.lanes
+    with context.code.loop(0, turn.unit.rows, lanes) as row:
+        live = Extent(1, lanes, live_rows=turn.unit.rows - row).live_lanes()
+        count.set(select(Rows(context, turn, row, lanes).are_ordinary(live), count.get(), 0))
+    return count.get()
+
+
+def _do_whole(spans: list["Span"]) -> None:
+    """Ordinary spans of one length."""
+    code, first = spans[0].code, spans[0]
+    with code.loop(0, first.stop, first.wide) as step:
+        for span in spans:
+            span.do_wide(step, ordinary=True)
+    with code.loop(first.stop, first.length, first.narrow) as step:
+        for span in spans:
+            span.do_narrow(step, minimum(first.narrow, first.length - step), ordinary=True)
+    for span in spans:
+        span.record()
 
 
 def _do_together(spans: list["Span"]) -> Value:
-    """Do the steps that all spans have, if their rows are ordinary. Returns how many that is."""
-    code, first = spans[0].code, spans[0]
+    """Do the wide patches that all spans have, if their rows are ordinary. Returns how many steps that is."""
     ordinary = reduce(operator.and_, (span.values.are_ordinary() for span in spans))
     wide = select(ordinary, reduce(minimum, (span.stop - span.start for span in spans)), 0)
-    with code.loop(0, wide, first.wide) as step:
+    with spans[0].code.loop(0, wide, spans[0].wide) as step:
         for span in spans:
             span.do_wide(span.start + step, ordinary=True)
-    if first.bounds or first.context.variant.streams:
-        return wide
-    whole = select(ordinary, reduce(minimum, (span.length for span in spans)), 0)
-    with code.loop(wide, whole, first.narrow) as step:
-        live = minimum(first.narrow, whole - step)
-        for span in spans:
-            span.do_narrow(step, live, ordinary=True)
-    return whole
+    return wide
+
+
+def _bounding_ramps(context: Context) -> tuple[str, ...]:
+    """The ramps that keep one range of steps, so that loops can leave the rest out."""
+    ramps = [walker for walker in context.variant.walkers if not walker.dtype and context.variant.interleaved == 1]
+    return tuple(ramp.name for ramp in ramps if ramp.step in (1, -1) and ramp.name != PADDING)
 
 
 class Span:
     """One turn's work on one block of one row. Wide patches cover [start, stop), within the kept [low, high)."""
 
-    def __init__(self, context: Context, turn: Turn, block: Block, row: Value) -> None:
+    def __init__(self, context: Context, turn: Turn, block: Block, row: Value, exists: Value) -> None:
         self.context, self.code, self.turn, self.block, self.row = context, context.code, turn, block, row
         self.rows = context.variant.interleaved
         self.narrow, self.wide = patch_steps(self.rows, context.lanes)
-        exists = row < turn.unit.rows
         self.length = select(exists, block.length, 0)
         self.cursor = context.advance(turn.unit.cursor, block, row=select(exists, row, 0))
         self.stash = turn.unit.stash + block.number * context["stash_block"] + row * context["stash_row"]
         self.values = Rows(context, turn, row, self.rows)
-        self.bounds = self._bounding_ramps()
+        self.bounds = _bounding_ramps(context)
         self.low, self.high = self._kept_range()
         self.streams = context.variant.streams and context.is_last(turn)
         self.start = minimum(self._next_line(self.low), self.high) if self.streams else self.low
@@ -90,19 +134,21 @@ class Span:
             return
         with self.code.loop(tail, self.high, self.narrow) as step:
             self.do_narrow(step, minimum(self.narrow, self.high - step))
-        results = self.accumulators.reductions.fold(self.accumulators.results(), self.rows)
-        self.context.record(self.turn, self.block, self.row, results)
+        self.record()
+
+    def record(self) -> None:
+        results = self.accumulators.results()
+        if self.context.variant.grouped:
+            for name, vector in results.items():
+                _unfolded(self.context, self.turn, name, self.row).store(vector)
+        elif results:
+            self.context.record(self.turn, self.block, self.row, self.accumulators.reductions.fold(results, self.rows))
 
     def _patch(self, step: Value, extent: Extent, satisfied: tuple[str, ...] = (), **manner: bool) -> Patch:
         context = self.context
         cursor = {name: start + context.strides(name)[0] * step for name, start in self.cursor.items()}
         stash = self.stash + step * (self.rows * context.size)
         return Patch(self.values, cursor, extent, stash, satisfied=satisfied, **manner)
-
-    def _bounding_ramps(self) -> tuple[str, ...]:
-        """The ramps that keep one range of steps, so that loops can leave the rest out."""
-        ramps = [walker for walker in self.context.variant.walkers if not walker.dtype and self.rows == 1]
-        return tuple(ramp.name for ramp in ramps if ramp.step in (1, -1) and ramp.name != PADDING)
 
     def _kept_range(self) -> tuple[Value, Value]:
         low, high = self.code.value(0), self.length

@@ -12,7 +12,7 @@ from softmaxkit.native.variant import STEPS
 
 def sweep(context: Context, turns: list[Turn]) -> None:
     for turn in turns:
-        with context.blocks() as block, context.code.loop(0, turn.unit.rows, context.lanes) as row:
+        with context.blocks([turn]) as block, context.code.loop(0, turn.unit.rows, context.lanes) as row:
             _prefetch_part(context, turn, block, row)
             live = minimum(context.lanes, turn.unit.rows - row)
             usual = live.equals(context.lanes) & Rows(context, turn, row, context.lanes).are_ordinary()

@@ -4,14 +4,12 @@ import ctypes
 
 import numpy as np
 
-from softmaxkit.dtypes import Array
-
 # Byte offsets in an array object, by NumPy's C interface. Lengths and strides lie behind a pointer.
 DATA_OFFSET, LENGTHS_OFFSET, STRIDES_OFFSET = (object.__basicsize__ + offset for offset in (0, 16, 24))
 _word_at = ctypes.c_ssize_t.from_address
 
 
-def address_of(array: Array) -> int:
+def address_of(array: object) -> int:
     return _word_at(id(array) + DATA_OFFSET).value
 
 
