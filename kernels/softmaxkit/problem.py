@@ -10,6 +10,7 @@ from softmaxkit.operations import Operation
 from softmaxkit.options import Options
 from softmaxkit.sources import Shape, Tensor, allocate, compact_strides, memory_order
 from softmaxkit.system import cached_property
+from softmaxkit.tracing import log
 
 Arrays = Mapping[str, Array]  # by the names of operands, and "out"
 
@@ -100,7 +101,7 @@ class Problem:
     def empty_fill(self) -> float:
         """The forward result in an empty row."""
         if self.options.empty_rows == "uniform" and self.row_length and not self.operation.per_row:
-            return -math.log(self.row_length) if self.operation.logarithmic else 1 / self.row_length
+            return -log(self.row_length) if self.operation.logarithmic else 1 / self.row_length
         return math.nan if self.options.empty_rows == "nan" else self.operation.nothing
 
     @cached_property

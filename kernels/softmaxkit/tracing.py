@@ -4,6 +4,7 @@ Arithmetic becomes an instruction on a tape. A comparison gives an ordinary bool
 only for numbers that compare alike. `jit.replay` runs tapes. Every number is exact as an f64.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from enum import IntEnum
@@ -17,13 +18,13 @@ class Code(IntEnum):
     """a and b are the results of earlier instructions."""
 
     CONSTANT = 0
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, LEAST, MOST = range(1, 8)
-    LOAD = 8  # the 64-bit integer at address a + b
-    INPUT = 9  # number a of the call
-    BELOW, NOT_BELOW, EQUAL, NOT_EQUAL = range(10, 14)  # guards
-    PUT_INTEGER, PUT_FLOAT = 14, 15  # a becomes field b of the frame
-    RUN = 16  # ends the tape: call address a on the frame. Three fields before that are its other arguments
-    GIVE_UP = 17  # ends the tape: such calls must be planned in Python
+    ADD, SUBTRACT, MULTIPLY, DIVIDE, FLOOR_DIVIDE, LEAST, MOST, LOG = range(1, 9)
+    LOAD = 9  # the 64-bit integer at address a + b
+    INPUT = 10  # number a of the call
+    BELOW, NOT_BELOW, EQUAL, NOT_EQUAL = range(11, 15)  # guards
+    PUT_INTEGER, PUT_FLOAT = 15, 16  # a becomes field b of the frame
+    RUN = 17  # ends the tape: call address a on the frame. Three fields before that are its other arguments
+    GIVE_UP = 18  # ends the tape: such calls must be planned in Python
 
 
 class Instruction(NamedTuple):
@@ -121,7 +122,7 @@ class Traced:
         return dividend - dividend // self * self
 
     def __neg__(self) -> Any:
-        return 0 - self
+        return self * -1
 
     def __abs__(self) -> Any:
         return most(cast(float, self), -self)
@@ -142,6 +143,11 @@ class Traced:
 
 
 Integral.register(Traced)  # a call's own numbers have had their types checked before it is traced
+
+
+def log(number: Any) -> float:
+    value = math.log(value_of(number))
+    return number.tape.number(value, Code.LOG, number) if type(number) is Traced else value
 
 
 def least(*numbers: Real) -> Real:

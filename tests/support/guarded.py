@@ -9,6 +9,7 @@ import numpy as np
 import softmaxkit as sk
 from softmaxkit.dtypes import BF16, F32
 from softmaxkit.jit import pool
+from softmaxkit.native import plan
 from support.cases import random_case
 from support.schedules import SHAPES, tiny_thresholds
 
@@ -53,9 +54,12 @@ for length in range(1, 70):
         for at_end in (True, False):
             x = guarded(np.ones((11, length), dtype), at_end)
             sk.softmax(x, axis, out=x)
-for length in range(pool.SCRATCH_BYTES // 4 - 300_000, pool.SCRATCH_BYTES // 4 + 1, 20_011):
-    # Around the longest row whose terms fit the scratch memory. An f32 result would hold them itself.
-    sk.softmax(np.ones(length, F32), out_dtype=BF16, threads=1)
-assert scratch[-PAGE * 30 :].any(), "the fenced scratch memory was never used near its end"
+stashes, records = scratch[: -plan.RECORDS_BYTES], scratch[-plan.RECORDS_BYTES :]
+records[...] = 0
+for length in range(stashes.size // 8 - 150_000, stashes.size // 8 + 50_000, 5003):
+    # Around the longest row whose terms fit the scratch memory.
+    sk.softmax(np.ones(length), threads=1)
+assert stashes[-PAGE * 64 :].any(), "no stash came near the end of its room"
+assert not records.any(), "a stash ran into the records"
 print("survived", flush=True)
 sk.softmax(np.lib.stride_tricks.as_strided(guarded(np.ones(100, F32), True), (101,)))

@@ -122,6 +122,7 @@ def generate(settings: None, target: Target) -> Function:
                 Code.ADD: lambda: give(first + second),
                 Code.SUBTRACT: lambda: give(first - second),
                 Code.MULTIPLY: lambda: give(first * second),
+                Code.LOG: lambda: give(code.call(_DOUBLE, "llvm.log.f64", first)),
                 Code.DIVIDE: lambda: give(first / second),
                 Code.FLOOR_DIVIDE: floor_divide,
                 Code.LEAST: lambda: give(minimum(first, second)),

@@ -17,7 +17,7 @@ HEADROOM = 52
 # A guessed shift gives the very bits of the right one, while the peak's term lies between these powers of two...
 LEAST_HEADROOM = 26
 LEAST_PLAIN_HEADROOM = 3  # ...or this, if no term is of use that gives a subnormal probability, and those are flushed
-MOST_HEADROOM = 100  # of the whole sum, whose inverse needs room for 24 more bits
+MOST_HEADROOM = 97  # of the whole sum, whose inverse needs room for 28 more bits
 MISSED = "missed"  # not 0 for a row whose shift was guessed too far off
 # The backward pass holds probabilities times 2 ** LIFT: a subnormal one times a gradient can be normal.
 LIFT = 14
@@ -160,7 +160,9 @@ def finish_total(at: Place) -> Named:
     total = at.row("total") + exponential(at, at.load("sinks")) if at.formula.has_sinks else at.row("total")
     divisor = select(total.equals(0.0), 1.0, total)
     inverse = 1.0 / divisor
-    residue = at.math.multiply_add(-divisor, inverse, 1.0) * inverse
+    error = at.math.multiply_add(-divisor, inverse, 1.0)
+    # One too small to matter is dropped, or it would underflow under some shifts and not under others.
+    residue = select(abs(error) < 2.0 ** -(at.math.format.mantissa_bits + 5), 0.0, error) * inverse
     return _with_mass(at, total) | {"divisor": divisor, "inverse": inverse, "residue": residue}
 
 
