@@ -1,5 +1,7 @@
 import csv
 import io
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -16,8 +18,9 @@ from softmaxkit.timing.workloads import GRID, Benchmark, random_cases
 from softmaxkit_cli.reports import bench
 from softmaxkit_cli.reports.terminal import console_for
 from support import backends
+from support.tensors import assert_refused
 
-PEERS = ["onednn", "torch", "onnxruntime", "jax"]
+PEERS = ["onednn", "torch", "onnxruntime", "jax", "xnnpack", "openvino"]
 
 
 def test_every_engine_gets_a_row_with_its_error(command):
@@ -102,3 +105,17 @@ def test_the_error_shows_a_wrong_result():
     sample, y = Yardstick(problem, arrays), api.FUNCTIONS["softmax", False](arrays["x"])
     assert sample.error([y]) < 8 < 80 < sample.error([y * np.float32(1 + 1e-5)]) < 95
     assert sample.error([np.where(y > 0.1, np.float32("nan"), y)]) == np.inf
+
+
+def test_series(command):
+    backends.require("torch")
+    record = command("bench", "--series", "--rounds", 3, "--json").record
+    assert len(record["series"]) == 5 and all(min(one["seconds"].values()) > 0 for one in record["series"])
+    assert_refused(command("bench", "--series", "--causal"), "own options")
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    backends.require("openvino")
+    program = "import sys, numpy, softmaxkit as sk; sk.softmax(numpy.ones(3, 'f4'), backend='openvino')"
+    check = "; assert not [name for name in sys.modules if name.startswith('openvino_telemetry')]"
+    assert subprocess.run([sys.executable, "-c", program + check]).returncode == 0

@@ -25,8 +25,8 @@ INF, NAN = np.inf, np.nan
 @given(seed=st.integers(0, 1 << 30))
 def test_random_options_match_pytorch(backend, seed):
     case = random_logsumexp(seed, most_entries=3000)
-    if backends.require(backend) == "onednn" and 8 in (case.x.itemsize, case.run().itemsize):
-        return  # it has no f64
+    if backends.require(backend) in ("onednn", "xnnpack", "openvino") and 8 in (case.x.itemsize, case.run().itemsize):
+        return  # they have no f64
     (oracles.assert_matches if backend in backends.OURS else oracles.assert_close_for_a_peer)(
         case, case.run(backend=backend)
     )

@@ -15,6 +15,7 @@ EXAMPLES = (
     "softmaxkit bench logits.npy --op log-softmax",
     "softmaxkit bench --shape 8,12,512,512 --dtype bf16 --causal --backend native,torch",
     "softmaxkit bench --suite --threads 1 --format markdown",
+    "softmaxkit bench --series",
     "softmaxkit bench --gpu-suite bandwidth",
 )
 
@@ -30,6 +31,9 @@ def command(
         bool, option("--backward", "Time the backward pass of these logits, with a random gradient.")
     ] = False,
     suite: Annotated[bool, option("--suite", "Time the standard grid of cases.")] = False,
+    series: Annotated[
+        bool, option("--series", "Time calls whose shapes or numbers keep changing, beside PyTorch.")
+    ] = False,
     gpu_suite: Annotated[
         Literal["bandwidth", "patterns"] | None, option("--gpu-suite", "Time cuda on cases sized for a GPU.")
     ] = None,
@@ -47,14 +51,19 @@ def command(
     as_json: flags.AsJson = False,
 ) -> BenchJob:
     """Time engines side by side, each with its error against the reference."""
-    if sum([x is not None, shape is not None, suite or only is not None, gpu_suite is not None, random > 0]) != 1:
-        raise CommandError("say what to time: one of a tensor, --shape, --suite, --gpu-suite or --random")
+    if (
+        sum([x is not None, shape is not None, suite or only is not None, series, gpu_suite is not None, random > 0])
+        != 1
+    ):
+        raise CommandError("say what to time: one of a tensor, --shape, --suite, --series, --gpu-suite or --random")
     if dtype and shape is None:
         raise CommandError("--dtype goes with --shape; to read a file as another type, add @ and the type to its name")
     cases = random_cases(random, seed) if random else _grid(only) if suite or only else []
     if gpu_suite:
         cases, backend = list(GPU_SUITES[gpu_suite]), backend or "cuda"
-    if cases and (backward or problem):
+    if series and backend:
+        raise CommandError("--series times native beside PyTorch; leave out --backend")
+    if (cases or series) and (backward or problem):
         raise CommandError("the cases of a suite and of --random have their own options; to choose some, use --shape")
     lengths = None if shape is None else flags.integers("--shape", shape.replace("x", ","))
     if lengths and min(lengths) < 1:
@@ -64,7 +73,8 @@ def command(
     tensor = None if x is None else names.parse(x, context.obj)
     subject = Subject(problem.request(context.obj, backward), tensor, lengths, dtype or "f32", backward)
     return BenchJob(
-        subject=None if cases else subject,
+        subject=None if cases or series else subject,
+        series=series,
         cases=tuple(cases),
         engines=None if backend is None or backend == "all" else _engines(backend),
         threads=threads,

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +13,11 @@ from softmaxkit import backends, dtypes, system
 from softmaxkit.errors import BackendError
 from softmaxkit.sources import InMemory, Shape, Source, everything
 from softmaxkit.streaming import Progress, part_of
+from softmaxkit.timing import series
 from softmaxkit.timing.engines import CPU_PEERS, CUDA, GPU_PEERS, has_gpu_driver
 from softmaxkit.timing.race import Race
 from softmaxkit.timing.scoring import Outcome
+from softmaxkit.timing.series import SeriesTiming
 from softmaxkit.timing.workloads import Benchmark, Workload, normal
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.files import Files
@@ -67,6 +69,7 @@ class BenchJob(Job):
     cases: tuple[Benchmark, ...]
     engines: tuple[str, ...] | None  # None: all that are installed
     threads: int | None
+    series: bool
     rounds: int
     seed: int
     style: str
@@ -77,6 +80,11 @@ class BenchJob(Job):
 
     def perform(self, files: Files, progress: Progress) -> Record:
         threads = self.threads or system.usable_cores()
+        if self.series:
+            timed = series.time_series(threads, self.rounds, self.seed, progress)
+            return self._record(
+                threads, {name: backends.load(name).version() for name in ("native", "torch")}, [], timed
+            )
         work: list[tuple[str, Callable[[], Workload]]] = [
             (case.name, partial(case.workload, self.seed)) for case in self.cases
         ]
@@ -94,12 +102,18 @@ class BenchJob(Job):
                     if self.engines and self.subject and outcome.refusals and race is cpu:
                         raise BackendError(next(iter(outcome.refusals.values())))
                     cases.append(_describe_case(name, made, outcome))
+        return self._record(threads, (cpu.versions if cpu else {}) | ({CUDA: gpu.version} if gpu else {}), cases)
+
+    def _record(
+        self, threads: int, versions: dict[str, str], cases: list[Record], timed: Iterable[SeriesTiming] = ()
+    ) -> Record:
         return {
             "processor": system.processor_name(),
             "threads": threads,
-            "versions": (cpu.versions if cpu else {}) | ({CUDA: gpu.version} if gpu else {}),
+            "versions": versions,
             "format": self.style,
             "cases": cases,
+            "series": [one._asdict() for one in timed],
             "summary": _summarise([(case["name"], case["speedup"]) for case in cases if case["device"] == "cpu"]),
             "gpu_summary": _summarise_gpu([case for case in cases if case["device"] == "gpu"]),
         }

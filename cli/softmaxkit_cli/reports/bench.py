@@ -10,6 +10,7 @@ from softmaxkit_cli.reports.plain import computation, duration, printable
 from softmaxkit_cli.reports.terminal import facts, table
 
 HEADINGS = ("backend", ">1st call", ">median", ">±", ">GB/s", ">ratio", ">of copy", ">err/eps")
+SERIES_HEADINGS = ("series", ">entries", ">arrays", ">tensors", ">PyTorch", ">on arrays", ">on tensors")
 BAR_CELLS, COLUMN_GAP = 9, 2
 GPU_NOTE = "device events around kernels alone, from a cold cache; transfers are not included"
 
@@ -28,6 +29,19 @@ def _cells(result: Record) -> list[str]:
         f"{result['ratio_to_fastest']:.2f}x",
         f"{result['share_of_copy']:.0%}",
         f"{result['error_eps']:.3g}",
+    ]
+
+
+def _series_rows(record: Record) -> list[list[str]]:
+    """The time of a call, and PyTorch's over ours."""
+    return [
+        [
+            one["name"],
+            f"{one['mean_entries']:,.0f}",
+            *(duration(one["seconds"][caller]) for caller in ("arrays", "tensors", "torch")),
+        ]
+        + [f"{one['seconds']['torch'] / one['seconds'][caller]:.2f}x" for caller in ("arrays", "tensors")]
+        for one in record["series"]
     ]
 
 
@@ -52,6 +66,7 @@ def _closing(record: Record) -> list[tuple[str, str]]:
     if any(result["form"] == "adapted" for case in record["cases"] for result in case["results"]):
         lines.append(("*", "includes the NumPy adapter, as the engine lacks this type"))
     several = len({case["name"] for case in record["cases"]}) > 1
+    lines += [(one["name"], one["calls"]) for one in record["series"]]
     if summary := record["summary"]:
         lines.append(("native", _comparison(summary, "the fastest peer", several)))
     if summaries := record["gpu_summary"]:
@@ -87,6 +102,8 @@ def _draw_table(record: Record, console: Console) -> None:
         for engine, reason in case["refusals"].items():
             console.print(f"{engine}: {printable(reason)}", style="dim")
         console.print()
+    if record["series"]:
+        console.print(table(SERIES_HEADINGS, _series_rows(record)), "")
     console.print(facts(_closing(record)))
 
 
@@ -96,6 +113,11 @@ def _write_csv(record: Record, console: Console) -> None:
         | {f"{way}_seconds": seconds for way, seconds in (case["transfer_seconds"] or {}).items()}
         for case in record["cases"]
         for result in case["results"]
+    ]
+    rows += [
+        {"case": one["name"], "work": one["calls"], "threads": record["threads"]}
+        | {f"{caller}_seconds": seconds for caller, seconds in one["seconds"].items()}
+        for one in record["series"]
     ]
     columns = dict.fromkeys(column for row in rows for column in row)
     writer = csv.DictWriter(console.file, list(columns), lineterminator="\n")
@@ -112,10 +134,9 @@ def _write_markdown(record: Record, console: Console) -> None:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~])", r"\\\1", printable(text))
 
-    rows = [
-        ["case", *(heading.removeprefix(">") for heading in HEADINGS)],
-        ["---", "---", *["---:"] * (len(HEADINGS) - 1)],
-    ]
+    headings = SERIES_HEADINGS if record["series"] else ("case", *HEADINGS)
+    rows = [[one.removeprefix(">") for one in headings], ["---" + ":" * one.startswith(">") for one in headings]]
+    rows += [list(map(escaped, row)) for row in _series_rows(record)]
     rows += [
         list(map(escaped, [case["name"], *_cells(result)])) for case in record["cases"] for result in case["results"]
     ]

@@ -23,6 +23,8 @@ BACKENDS = {
     "torch": Listing(f"forward and backward{_ADAPTED}", "pip install torch"),
     "onnxruntime": Listing(f"forward, and backward as a graph{_ADAPTED}", "pip install onnx onnxruntime"),
     "jax": Listing(f"forward and backward{_ADAPTED}", "pip install jax"),
+    "xnnpack": Listing(f"forward, and backward as a graph, in f32{_ADAPTED}", "pip install ai-edge-litert"),
+    "openvino": Listing(f"forward, and backward as a graph, no f64{_ADAPTED}", "pip install onnx openvino"),
     "cuda": Listing("everything, fused into Triton kernels on an NVIDIA GPU", "pip install torch triton"),
 }
 

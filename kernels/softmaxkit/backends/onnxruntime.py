@@ -3,78 +3,23 @@
 import functools
 from typing import Any
 
-import numpy as np
-import onnx
 import onnxruntime
 from onnx import helper
 
 from softmaxkit.backends.adapter import Peer
-from softmaxkit.backends.recipe import Recipe, Run, compose
-from softmaxkit.dtypes import F32, Array, DType
-from softmaxkit.operations import Op
+from softmaxkit.backends.onnx_graph import Shapes, model_of, shapes_of
+from softmaxkit.backends.recipe import Recipe, Run
+from softmaxkit.dtypes import Array, DType
 from softmaxkit.problem import Arrays
-from softmaxkit.sources import Shape
-
-OPSET, IR_VERSION = 18, 9
 
 
 def version() -> str:
     return f"ONNX Runtime {onnxruntime.__version__}"
 
 
-class _Graph:
-    def __init__(self, recipe: Recipe, dtype: DType) -> None:
-        self.axis, self.dtype = recipe.axis, dtype
-        self.nodes: list[Any] = []
-
-    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(operator, inputs, [f"value{len(self.nodes)}"], **attributes))
-        return str(self.nodes[-1].output[0])
-
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
-        return self.node("Constant", value=onnx.numpy_helper.from_array(np.array(value, dtype)))
-
-    def cast(self, x: str, before: DType, after: DType) -> str:
-        return x if before == after else self.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(after))
-
-    def affine(self, x: str, factor: float, addend: str | None) -> str:
-        scaled = x if factor == 1 else self.multiply(x, self.constant(factor, self.dtype))
-        return scaled if addend is None else self.node("Add", scaled, addend)
-
-    def multiply(self, first: str, second: str) -> str:
-        return self.node("Mul", first, second)
-
-    def tanh(self, x: str) -> str:
-        return self.node("Tanh", x)
-
-    def forward(self, op: Op, z: str) -> str:
-        if op == "logsumexp":
-            return self.node("ReduceLogSumExp", z, self.constant([self.axis]))
-        return self.node({"softmax": "Softmax", "log-softmax": "LogSoftmax"}[op], z, axis=self.axis)
-
-    def backward(self, op: Op, y: str, dy: str) -> str:
-        """Only the training build has a gradient operator, so this is the formula in standard ones."""
-        axes = self.constant([self.axis])
-        if op == "log-softmax":
-            return self.node("Sub", dy, self.multiply(self.node("Exp", y), self.node("ReduceSum", dy, axes)))
-        return self.multiply(y, self.node("Sub", dy, self.node("ReduceSum", self.multiply(y, dy), axes)))
-
-
 @functools.lru_cache(8)
-def _session(recipe: Recipe, shapes: tuple[tuple[str, Shape], ...], dtype: DType, threads: int) -> Any:
-    """The CPU provider has no 16-bit softmax, so those are cast, as its own optimiser does for f16."""
-    working, element = F32 if dtype.itemsize == 2 else dtype, helper.np_dtype_to_tensor_dtype(dtype)
-    graph = _Graph(recipe, working)
-    result = compose(recipe, graph, {name: graph.cast(name, dtype, working) for name, _ in shapes if name != "out"})
-    graph.cast(result, working, dtype)
-    graph.nodes[-1].output[0] = "out"
-    values = {name: helper.make_tensor_value_info(name, element, shape) for name, shape in shapes}
-    outputs = [values.pop("out")]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "softmax", list(values.values()), outputs),
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-    )
+def _session(recipe: Recipe, shapes: Shapes, dtype: DType, threads: int) -> Any:
+    model = model_of(recipe, shapes, dtype)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
@@ -82,7 +27,7 @@ def _session(recipe: Recipe, shapes: tuple[tuple[str, Shape], ...], dtype: DType
 
 def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
     dtype = arrays["x"].dtype
-    session = _session(recipe, tuple((name, array.shape) for name, array in arrays.items()), dtype, threads)
+    session = _session(recipe, shapes_of(arrays), dtype, threads)
     binding = session.io_binding()
     for name, array in arrays.items():
         bind = binding.bind_output if name == "out" else binding.bind_input

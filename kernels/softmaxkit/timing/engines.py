@@ -2,7 +2,7 @@
 
 import ctypes
 
-CPU_PEERS = ("onednn", "torch", "onnxruntime", "jax")
+CPU_PEERS = ("onednn", "torch", "onnxruntime", "jax", "xnnpack", "openvino")
 CUDA, EAGER, COMPILED = "cuda", "torch-eager", "torch-compile"
 GPU_PEERS = (EAGER, COMPILED)
 

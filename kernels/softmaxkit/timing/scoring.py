@@ -59,7 +59,7 @@ def compete(
 ) -> tuple[list[Timing], float]:
     """The timings, fastest first, and the copy's gigabytes per second."""
     timers = {engine: entrant.time_round for engine, entrant in entrants.items()}
-    times = _interleave(timers | {forms.COPY: copy}, rounds, progress)
+    times = interleave(timers | {forms.COPY: copy}, rounds, progress)
     medians = {engine: statistics.median(seconds) for engine, seconds in times.items()}
     copy_seconds, gigabytes = medians.pop(forms.COPY), forms.bytes_moved(problem) / 1e9
     timings = [
@@ -83,7 +83,7 @@ def _uncertainty(times: list[float], median: float) -> float:
     return INTERVAL * statistics.median(abs(seconds - median) for seconds in times) / math.sqrt(len(times))
 
 
-def _interleave(timers: Mapping[str, Round], rounds: int, progress: Progress) -> dict[str, list[float]]:
+def interleave(timers: Mapping[str, Round], rounds: int, progress: Progress) -> dict[str, list[float]]:
     """The order rotates, so that no engine always follows the same one."""
     engines = list(timers)
     times: dict[str, list[float]] = {engine: [] for engine in engines}

@@ -61,6 +61,11 @@ def take(engine: str, threads: int, workload: Workload, regions: list[Region]) -
         return contender.form, seconds, [result[region].astype(dtype) for region in regions]
 
 
+def take_run(engine: str, threads: int, prepare: Callable[[], Run]) -> None:
+    _runs[:] = [prepare()]
+    _runs[0]()
+
+
 def time_round(engine: str, threads: int, seconds: float) -> float:
     return min(_median_call(run, seconds / len(_runs)) for run in _runs)
 
