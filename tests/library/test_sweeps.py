@@ -1,15 +1,19 @@
 """Generated sweeps give what the NumPy interpreter gives."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import softmaxkit as sk
 from softmaxkit.jit import interpreter, sweeps
 from softmaxkit.jit.expressions import Term
 from softmaxkit.operations import OPERATIONS
 from softmaxkit.verify.bound import allowance, judging
-from softmaxkit.verify.comparing import shares
+from softmaxkit.verify.comparing import shares, slabs
 from softmaxkit.verify.diff import rules
+from support.tensors import logits
 
 pytestmark = pytest.mark.levels
 
@@ -25,6 +29,7 @@ FORMULAS = [
     (judging.measure, FULL._replace(backward=True, accumulates=True)),
     (shares.counts, None),
     (rules.find_sizes, None),
+    (rules.find_levels, None),
     (rules.descend, LOGITS),
     (rules.measure, LOGITS._replace(kind="values", by_rows=True)),
     (rules.measure, LOGITS._replace(kind="probabilities", by_kl=True)),
@@ -73,3 +78,36 @@ def test_every_stored_type(dtype):
 
     generated, interpreted = both(lambda at: {"x": Term("wide", at.entry("x"))}, None, (9, 37, 1), make)
     np.testing.assert_array_equal(generated["x"], interpreted["x"])
+
+
+def in_f64(judge):
+    evaluate, asked = slabs.Slab.evaluate, []
+
+    def wide(*arguments, narrow=False):
+        asked.append(narrow)
+        return evaluate(*arguments)
+
+    with mock.patch.object(slabs.Slab, "evaluate", wide):
+        result = judge()
+    assert any(asked)
+    return result
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("op", ["softmax", "log-softmax"])
+def test_screening_in_f32_gives_the_figures_of_f64(op, dtype, axis):
+    x = (logits(70, 301) * 8).astype(dtype)
+    y = (sk.softmax if op == "softmax" else sk.log_softmax)(x, axis, scale=0.7)
+    other = (y.astype("f8") * (1 + logits(70, 301) * 1e-6)).astype("f4")
+    for judge in (lambda: sk.check(x, y, axis, op=op, scale=0.7), lambda: sk.diff(y, other)):
+        narrow, wide = judge(), in_f64(judge)
+        assert narrow.passed
+        figures = [(one.errors.worst_share, one.errors.largest_error, *one.errors.ulps) for one in (narrow, wide)]
+        np.testing.assert_allclose(*figures, rtol=1e-3)
+
+
+def test_an_allowance_that_overflows_f32_is_confirmed_in_f64():
+    y, dy = np.full((200, 100), 0.01, "f4"), np.full((200, 100), 3e38, "f4")
+    assert sk.check(y, np.zeros_like(y), grad=dy)
+    assert not sk.check(y, np.full_like(y, 1e36), grad=dy)

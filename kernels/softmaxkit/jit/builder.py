@@ -3,6 +3,7 @@
 It writes text: `llvmlite.ir` would double the time of a first call, and knows no vector intrinsics.
 """
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -359,5 +360,7 @@ def _literal(number: float, type: Type) -> str:
     if not type.is_float:
         return str(int(number))
     if type.element == "float":
-        (number,) = struct.unpack("f", struct.pack("f", number))
+        largest = 3.4028234663852886e38  # a finite constant stays finite
+        held = math.copysign(largest, number) if largest < abs(number) < math.inf else number
+        (number,) = struct.unpack("f", struct.pack("f", held))
     return "0x" + struct.pack(">d", number).hex()

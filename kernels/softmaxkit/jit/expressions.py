@@ -1,6 +1,6 @@
-"""The language of sweeps. A expression gives terms for each entry of a tile, and is written once for two engines:
+"""The language of sweeps. An expression gives terms for each entry of a tile, and is written once for two engines:
 
-generated code (`sweeps`) and NumPy (`softmaxkit.jit.interpreter`). Every number is an f64.
+generated code (`sweeps`) and NumPy (`interpreter`). Every number is an f64, or in a *narrow* sweep an f32.
 """
 
 from abc import ABC, abstractmethod
@@ -15,12 +15,14 @@ Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering,
 
 
 class Term(NamedTuple):
-    kind: Literal["sum", "most", "each", "wide"]  # a row's sum, its maximum without NaN, or one of PER_ENTRY
+    """A row's sum, one that is f64 in a narrow sweep too, the row's maximum without NaN, or one of PER_ENTRY."""
+
+    kind: Literal["sum", "fine sum", "most", "each", "wide"]
     value: Numbers
 
 
 class Entries(ABC, Generic[Form]):
-    """What a expression sees. `form` is a hashable value that may choose between branches."""
+    """What an expression sees. `form` is a hashable value that may choose between branches."""
 
     def __init__(self, form: Form) -> None:
         self.form = form
@@ -28,6 +30,10 @@ class Entries(ABC, Generic[Form]):
     @abstractmethod
     def entry(self, name: str) -> Numbers:
         """An operand with a value for each entry."""
+
+    @abstractmethod
+    def difference(self, first: str, second: str) -> Numbers:
+        """Of two operands with a value for each entry, before a narrow sweep rounds them."""
 
     @abstractmethod
     def row(self, name: str) -> Numbers:
@@ -76,11 +82,10 @@ class Entries(ABC, Generic[Form]):
 
 
 Expression = Callable[[Entries[Any]], dict[str, Term]]
-EXPONENT_BITS = 0x7FF << 52
 
 
 class Signature(NamedTuple):
-    """What a expression reads and gives in one form."""
+    """What an expression reads and gives in one form."""
 
     entries: tuple[str, ...]
     rows: tuple[str, ...]

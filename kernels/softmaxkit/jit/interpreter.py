@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from softmaxkit.dtypes import Array
-from softmaxkit.jit.expressions import EXPONENT_BITS, PER_ENTRY, Entries, Expression, Numbers, Signature
+from softmaxkit.jit.expressions import PER_ENTRY, Entries, Expression, Numbers, Signature
 
+EXPONENT_BITS = 0x7FF << 52
 Lookup = Callable[[str], Any]
 
 
@@ -19,6 +20,9 @@ class _Arrays(Entries[Any]):
 
     def entry(self, name: str) -> Numbers:
         return self._entries(name)
+
+    def difference(self, first: str, second: str) -> Numbers:
+        return self._entries(first) - self._entries(second)
 
     def row(self, name: str) -> Numbers:
         return self._rows(name)
@@ -63,10 +67,10 @@ def evaluate(
             full = value if np.shape(value) == shape else np.broadcast_to(value, shape)
             if kind in PER_ENTRY:
                 results[name] = full.astype(PER_ENTRY[kind])
-            elif kind == "sum":
-                results[name] = np.add.reduce(full, 1).ravel()
-            else:
+            elif kind == "most":
                 results[name] = np.fmax.reduce(full, 1, initial=-np.inf).ravel()
+            else:
+                results[name] = np.add.reduce(full, 1).ravel()
     return results
 
 

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softmaxkit import dtypes
+from softmaxkit.addresses import address_of
 from softmaxkit.dtypes import Array, DType
 from softmaxkit.jit import compiler, target
 from softmaxkit.jit.builder import INDEX, POINTER, Function, Type, Value, Variable, maximum, minimum, select
 from softmaxkit.jit.conversions import decode
 from softmaxkit.jit.elementary import Elementary
-from softmaxkit.jit.expressions import EXPONENT_BITS, PER_ENTRY, Entries, Expression, Numbers, Signature
+from softmaxkit.jit.expressions import PER_ENTRY, Entries, Expression, Numbers, Signature
 
-BAND = 8  # entries of each row that are taken before moving across, so that totals stay in registers
-IDENTITIES = {"sum": 0.0, "most": -math.inf}
+BAND = 16  # entries of each row that are taken before moving across, so that totals stay in registers
+IDENTITIES = {"sum": 0.0, "fine sum": 0.0, "most": -math.inf}
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
@@ -28,6 +29,7 @@ class Sweep(NamedTuple):
     signature: Signature
     stored: tuple[DType, ...]  # of each operand in `signature.entries`
     across: bool  # a vector holds one entry each of several rows
+    narrow: bool
 
 
 def evaluate(
@@ -38,24 +40,28 @@ def evaluate(
     entries: Mapping[str, Array],
     rows: Mapping[str, Array],
     numbers: Mapping[str, float],
+    narrow: bool = False,
 ) -> dict[str, Array]:
     """As the interpreter's. The innermost axis that is longer than 1 must hold a whole vector."""
     outer, _, inner = shape
     terms = {
-        name: np.empty(shape, PER_ENTRY[kind]) if kind in PER_ENTRY else np.full(outer * inner, IDENTITIES[kind])
+        name: np.empty(shape, PER_ENTRY[kind]) if kind in PER_ENTRY else np.empty(outer * inner)
         for name, kind in signature.terms
     }
+    for name, kind in signature.terms if inner > 1 else ():
+        if kind in IDENTITIES:
+            terms[name].fill(IDENTITIES[kind])
     operands = [entries[name] for name in signature.entries]
     arrays = [*operands, *(np.ascontiguousarray(rows[name], np.float64) for name in signature.rows), *terms.values()]
-    fields = (*shape, *(array.ctypes.data for array in arrays), *(numbers[name] for name in signature.numbers))
-    sweep = Sweep(expression, form, signature, tuple(array.dtype for array in operands), inner > 1)
+    fields = (*shape, *(address_of(array) for array in arrays), *(numbers[name] for name in signature.numbers))
+    sweep = Sweep(expression, form, signature, tuple(array.dtype for array in operands), inner > 1, narrow)
     _load(sweep, target.current())(struct.pack(f"{3 + len(arrays)}q{len(signature.numbers)}d", *fields))
     return terms
 
 
 @cache
 def _load(sweep: Sweep, cpu: target.Target) -> Callable[[bytes], None]:
-    """The code itself is the key on disk: expressions live outside the sources that the cache's key covers."""
+    """The code itself is the key on disk, since an expression may come from anywhere."""
     function = _Generator(sweep, cpu).generate()
     return _Kernel(compiler.load(lambda text, cpu: function, str(function)))
 
@@ -65,9 +71,10 @@ class _Generator(Entries[Any]):
         super().__init__(sweep.form)
         self.sweep, self.cpu, signature = sweep, cpu, sweep.signature
         self.code = Function("sweep", POINTER)
-        self.lanes = cpu.vector_bytes // 8
-        self.vector = Type("double", self.lanes)
-        self.elementary = Elementary("double", "f64", cpu)
+        self.element = "float" if sweep.narrow else "double"
+        self.lanes = cpu.vector_bytes * 8 // Type(self.element).bits
+        self.wide = Type("double", self.lanes)
+        self.elementary = Elementary(self.element, "f32" if sweep.narrow else "f64", cpu)
         self.kinds = dict(signature.terms)
         self.reduced = [name for name, kind in signature.terms if kind not in PER_ENTRY]
         self._offset = 0
@@ -75,7 +82,7 @@ class _Generator(Entries[Any]):
         self.entries, self.rows, self.terms = (
             {name: self._field(POINTER) for name in names} for names in (signature.entries, signature.rows, self.kinds)
         )
-        self.numbers = {name: self._field(Type("double")).splat(self.lanes) for name in signature.numbers}
+        self.numbers = {name: self._spread(self._field(Type("double"))) for name in signature.numbers}
         self._entries: dict[str, Value] = {}
         self._rows: dict[str, Value] = {}
 
@@ -85,8 +92,8 @@ class _Generator(Entries[Any]):
         return self.code
 
     def _along(self, row: Value) -> None:
-        self._rows = {name: (at + row * 8).load(Type("double")).splat(self.lanes) for name, at in self.rows.items()}
-        totals = {name: Variable(self._vector(IDENTITIES[self.kinds[name]])) for name in self.reduced}
+        self._rows = {name: self._spread((at + row * 8).load(Type("double"))) for name, at in self.rows.items()}
+        totals = self._fresh_totals()
         whole = self.along - self.along % self.lanes
         with self.code.loop(0, whole, self.lanes) as position:
             self._step(row * self.along + position, totals)
@@ -94,7 +101,7 @@ class _Generator(Entries[Any]):
             start = self.along - self.lanes
             self._step(row * self.along + start, totals, self._lanes_from(whole - start))
         for name, total in totals.items():
-            value = total.get()
+            value = total.get().cast("double")
             while (half := value.lanes // 2) > 0:
                 value = self._combine(name, value.part(0, half), value.part(half, half))
             (self.terms[name] + row * 8).store(value)
@@ -103,20 +110,30 @@ class _Generator(Entries[Any]):
         with self.code.loop(0, self.along, BAND) as band, self.code.loop(0, self.inner, self.lanes) as column:
             start = minimum(column, self.inner - self.lanes)
             offset = (plane * self.inner + start) * 8
-            self._rows = {name: (at + offset).load(self.vector) for name, at in self.rows.items()}
-            before = {name: (self.terms[name] + offset).load(self.vector) for name in self.reduced}
-            totals = {name: Variable(value) for name, value in before.items()}
+            self._rows = {name: (at + offset).load(self.wide).cast(self.element) for name, at in self.rows.items()}
+            totals = self._fresh_totals()
             with self.code.loop(band, minimum(band + BAND, self.along)) as position:
                 self._step((plane * self.along + position) * self.inner + start, totals)
             fresh = self._lanes_from(column - start)
             for name, total in totals.items():
-                (self.terms[name] + offset).store(select(fresh, total.get(), before[name]))
+                before = (self.terms[name] + offset).load(self.wide)
+                after = self._combine(name, total.get().cast("double"), before)
+                (self.terms[name] + offset).store(select(fresh, after, before))
+
+    def _fresh_totals(self) -> dict[str, Variable]:
+        return {
+            name: Variable(self._as_kept(name, self._vector(IDENTITIES[self.kinds[name]]))) for name in self.reduced
+        }
+
+    def _as_kept(self, name: str, value: Value) -> Value:
+        return value.cast("double") if self.kinds[name] == "fine sum" else value
 
     def _step(self, place: Value, totals: Mapping[str, Variable], fresh: Value | None = None) -> None:
         """One vector. The last overlaps the one before, and only its `fresh` lanes count."""
         for (name, address), dtype in zip(self.entries.items(), self.sweep.stored, strict=True):
             raw = (address + place * dtype.itemsize).load(Type(f"i{8 * dtype.itemsize}", self.lanes))
-            self._entries[name] = decode(raw, dtypes.name_of(dtype).replace("bool", "u8"), "double", self.cpu)
+            element = "double" if dtype == dtypes.F64 else self.element
+            self._entries[name] = decode(raw, dtypes.name_of(dtype).replace("bool", "u8"), element, self.cpu)
         for name, (kind, term) in self.sweep.expression(self).items():
             value = self._vector(term)
             if kind in PER_ENTRY:
@@ -124,10 +141,10 @@ class _Generator(Entries[Any]):
                 (self.terms[name] + place * size).store(value.cast("float" if size == 4 else "double"))
             else:
                 counted = value if fresh is None else select(fresh, value, IDENTITIES[kind])
-                totals[name].set(self._combine(name, counted, totals[name].get()))
+                totals[name].set(self._combine(name, self._as_kept(name, counted), totals[name].get()))
 
     def _combine(self, name: str, value: Value, total: Value) -> Value:
-        return value + total if self.kinds[name] == "sum" else maximum(value, total)
+        return maximum(value, total) if self.kinds[name] == "most" else value + total
 
     def _lanes_from(self, first: Value) -> Value:
         return self.code.vector(range(self.lanes), "i64") >= first
@@ -137,10 +154,18 @@ class _Generator(Entries[Any]):
         return (self.code.arguments[0] + (self._offset - 8)).load(type)
 
     def _vector(self, term: Numbers) -> Value:
-        return self.code.value(term, self.vector)
+        return self.code.value(term, Type(self.element, self.lanes))
+
+    def _spread(self, number: Value) -> Value:
+        return number.cast(self.element).splat(self.lanes)
 
     def entry(self, name: str) -> Value:
-        return self._entries[name]
+        return self._entries[name].cast(self.element)
+
+    def difference(self, first: str, second: str) -> Value:
+        pair = self._entries[first], self._entries[second]
+        element = max(pair, key=lambda value: value.type.bits).type.element
+        return (pair[0].cast(element) - pair[1].cast(element)).cast(self.element)
 
     def row(self, name: str) -> Value:
         return self._rows[name]
@@ -164,4 +189,4 @@ class _Generator(Entries[Any]):
         return self.elementary.log1p(value)
 
     def binade(self, value: Numbers) -> Value:
-        return (self._vector(value).bits() & EXPONENT_BITS).view("double")
+        return (self._vector(value).bits() & self._vector(math.inf).bits()).view(self.element)

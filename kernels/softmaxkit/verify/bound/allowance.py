@@ -120,9 +120,9 @@ def _logsumexp_error(at: At, expected: Numbers, observed: Numbers) -> Numbers:
 FORWARD_ERRORS = {"softmax": _softmax_error, "log-softmax": _log_softmax_error, "logsumexp": _logsumexp_error}
 
 
-def excused(at: At, expected: Numbers, observed: Numbers) -> Numbers:
+def excused(at: At, expected: Numbers, observed: Numbers, error: Numbers) -> Numbers:
     """Where the two agree, although their difference may not be a number."""
-    agree = at.equal(expected, observed) | (at.is_nan(expected) & at.is_nan(observed))
+    agree = (at.equal(expected, observed) & ~(error > 0.0)) | (at.is_nan(expected) & at.is_nan(observed))
     if at.form.backward or at.form.operation.logarithmic:
         overflows = at.equal(observed * expected, math.inf) & (abs(expected) > at.number("overflow"))
         agree = agree | (overflows & at.equal(abs(observed), math.inf))
@@ -134,21 +134,22 @@ def excused(at: At, expected: Numbers, observed: Numbers) -> Numbers:
     return agree
 
 
-def mass_terms(at: At, expected: Numbers, observed: Numbers) -> dict[str, Term]:
-    """A forward row's sum, the right sum, and what rounding each entry can add to their difference."""
+def mass_terms(at: At, expected: Numbers, observed: Numbers, excess: Numbers) -> dict[str, Term]:
+    """A forward row's sum, the right sum, their difference, and what rounding each entry can add to that."""
     if at.form.operation.logarithmic:
         mass, right = at.exp(observed), at.exp(expected)
+        excess = at.where(abs(excess) < 1e-3, right * excess * (excess * 0.5 + 1.0), mass - right)
         size = at.smaller(abs(expected), MOST_DRIFT)
         slack = right * _growth(at, size * (at.number("eps_out") + at.number("eps_compute")))
     else:
         mass, right, slack = observed, expected, at.smaller(expected, at.number("floor"))
-    terms = {"mass": mass, "right_mass": right, "mass_slack": slack}
+    terms = {"excess": excess, "right_mass": right, "mass_slack": slack}
     if at.form.has_sinks:
         terms["mass_drift"] = right * _growth(at, _drift(at))
     if at.form.drops:
         dropped = at.where(at.flag("kept"), 0.0, abs(mass))
         terms["dropped_mass"] = at.where(at.equal(right, 0.0) & (dropped > 0.0), dropped, 0.0)
-    return {name: Term("sum", value) for name, value in terms.items()}
+    return {"mass": Term("fine sum", mass)} | {name: Term("sum", value) for name, value in terms.items()}
 
 
 def _kept(at: At, value: Numbers, otherwise: float, or_uniform: bool = False) -> Numbers:

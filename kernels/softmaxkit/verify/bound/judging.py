@@ -52,6 +52,9 @@ class Judge:
         self.takes_uniform = tolerance.empty_rows is None and fill == "zero" and not options.operation.per_row
         self.form = self._form(narrows=x.eps < precision_of(self.compute_dtype).eps)
         self.numbers = self._numbers(usual)
+        # f32 can measure f32's errors, unless the floor lies below its range.
+        narrow_inputs = all(source.dtype.itemsize <= 4 or name in DROPPING for name, source in inputs.items())
+        self.screens = narrow_inputs and usual == F32 and self.numbers["atol"] >= precision_of(F32).floor
 
     def readers(self, expected: Callable[[Region], Array], observed: Source, sources: Mapping[str, Source]) -> Readers:
         readers = {name: partial(read_under, source) for name, source in sources.items()}
@@ -63,7 +66,7 @@ class Judge:
 
     def rule(self, slab: Slab, form: BoundForm, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
         """Sweep a slab that has been surveyed. `look` sees each tile with its entries' shares."""
-        seen = slab.visit(measure, form, look)
+        seen = slab.visit(measure, form, look, shares.clearly_pass if self.screens and not form.takes_uniform else None)
         rows = slab.rows
         if not self.bounds_mass:
             return Ruling(form, rows["worst"], None), seen
@@ -73,13 +76,13 @@ class Judge:
                 # The entries' errors cancel in the sum, except against the sink's share.
                 allowed += rows["mass_drift"] * np.fmax(1 - rows["right_mass"], 0.0)
             # A row with NaN has no sum to speak of, and its entries have been judged.
-            mass_share = np.fmax(np.abs(rows["mass"] - rows["right_mass"]) / allowed, 0.0)
+            mass_share = np.fmax(np.abs(rows["excess"]) / allowed, 0.0)
         return Ruling(form, np.maximum(rows["worst"], mass_share), mass_share), seen
 
     def survey(self, slab: Slab) -> BoundForm:
         """Find the row values that the allowance depends on."""
         form, rows = self.form, slab.rows
-        slab.sweep(allowance.find_peak, form)
+        slab.sweep(allowance.find_peak, form, narrow=self.screens and not form.rounds_logits)
         sinks = slab.per_row(self.sources["sinks"]).astype(F64) if "sinks" in self.sources else None
         if sinks is not None and form.takes_logits:
             rows["peak"] = np.maximum(rows["peak"], np.fmin(sinks, np.inf))
@@ -159,22 +162,18 @@ class Judge:
         }
 
 
-def _pair(at: At) -> shares.Pair:
-    expected, observed = allowance.expected_value(at), at.entry("observed")
-    allowed = allowance.allowed_error(at, expected, observed)
-    return shares.Pair(expected, observed, abs(observed - expected), allowed, allowance.excused(at, expected, observed))
-
-
 def measure(at: At) -> dict[str, Term]:
-    pair = _pair(at)
-    terms = shares.measures(at, pair)
-    if at.form.takes_uniform:
-        terms["substitute"] = Term("wide", pair.expected)
-    return (
-        terms
-        if at.form.backward or at.form.operation.per_row
-        else terms | allowance.mass_terms(at, pair.expected, pair.observed)
+    expected, observed = allowance.expected_value(at), at.entry("observed")
+    excess = observed - expected if at.form.takes_uniform else at.difference("observed", "expected")
+    allowed, excused = (
+        allowance.allowed_error(at, expected, observed),
+        allowance.excused(at, expected, observed, abs(excess)),
     )
+    terms = shares.measures(at, shares.Pair(expected, observed, abs(excess), allowed, excused))
+    if at.form.takes_uniform:
+        terms["substitute"] = Term("wide", expected)
+    has_mass = not (at.form.backward or at.form.operation.per_row)
+    return terms | allowance.mass_terms(at, expected, observed, excess) if has_mass else terms
 
 
 def judge(

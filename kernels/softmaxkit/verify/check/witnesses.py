@@ -27,7 +27,8 @@ class Witnesses:
         failing, passing = np.flatnonzero(share > 1), np.flatnonzero(share <= 1)
         worst = failing[largest_places(share[failing], WORST)]
         ranked = list(zip((-share[worst]).tolist(), slab.rows_at(worst), strict=True))
-        failed, passed = slab.rows_at(_evenly(failing)), slab.rows_at(_evenly(passing))
+        most = min(SPREAD, 2 + 4 * SPREAD * slab.row_count // math.prod(slab.grid.row_shape))
+        failed, passed = slab.rows_at(_evenly(failing, SPREAD)), slab.rows_at(_evenly(passing, most))
         with self._lock:
             self._worst = sorted([*self._worst, *ranked])[:WORST]
             self.first_failing = min(filter(None, [self.first_failing, *failed[:1]]), default=None)
@@ -46,8 +47,8 @@ class Witnesses:
         return tuple(sorted(self._spread[False]))
 
 
-def _evenly(positions: Array) -> Array:
+def _evenly(positions: Array, count: int) -> Array:
     """Some of them, with the first and the last."""
-    if len(positions) <= SPREAD:
+    if len(positions) <= count:
         return positions
-    return positions[[math.floor(step * (len(positions) - 1) / (SPREAD - 1)) for step in range(SPREAD)]]
+    return positions[[math.floor(step * (len(positions) - 1) / (count - 1)) for step in range(count)]]

@@ -1,10 +1,14 @@
 """Sweep terms that `check` and `diff` have in common: each error as a share of its allowance, and counts."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from softmaxkit.dtypes import Array
 from softmaxkit.jit.expressions import Entries, Numbers, Term
 from softmaxkit.masks import HIGHEST_FILL
+
+CLEAR_SHARE = 0.99
 
 
 class Pair(NamedTuple):
@@ -31,10 +35,16 @@ def measures(at: Entries[Any], pair: Pair) -> dict[str, Term]:
         "both_nan": at.count(at.is_nan(pair.expected) & at.is_nan(pair.observed)),
         "finite": at.count(abs(pair.expected) < math.inf),
         "telling": at.count((pair.expected > HIGHEST_FILL) & (pair.expected < math.inf) & (abs(pair.expected) > 0.0)),
+        "widest": Term("most", at.where(pair.excused, 0.0, pair.allowed)),
         "largest_error": Term("most", error),
         "largest_ulps": Term("most", ulps),
         "largest_relative": Term("most", relative),
     }
+
+
+def clearly_pass(terms: Mapping[str, Array]) -> bool:
+    """Whether `measures` in f32 leaves no doubt. Overflow and underflow there end in one of these two."""
+    return bool(terms["worst"].max() < CLEAR_SHARE and terms["widest"].max() < math.inf)
 
 
 def in_units(at: Entries[Any], error: Numbers, expected: Numbers) -> tuple[Numbers, Numbers]:

@@ -158,16 +158,24 @@ class Slab:
         """Each row's place among all of the tensor's, in C order."""
         return self.flat(places(self.region, self.grid.row_shape))
 
-    def sweep(self, expression: Expression, form: Hashable) -> None:
-        self.visit(expression, form, lambda tile, terms: None)
+    def sweep(self, expression: Expression, form: Hashable, narrow: bool = False) -> None:
+        self.visit(expression, form, lambda tile, terms: None, (lambda terms: True) if narrow else None)
 
-    def visit(self, expression: Expression, form: Hashable, look: Callable[[Tile, Rows], Outcome]) -> list[Outcome]:
-        """Sweep, and call `look` with each tile and its terms."""
+    def visit(
+        self,
+        expression: Expression,
+        form: Hashable,
+        look: Callable[[Tile, Rows], Outcome],
+        suffices: Callable[[Rows], bool] | None = None,
+    ) -> list[Outcome]:
+        """Sweep, and call `look` with each tile and its terms. A narrow sweep's terms serve where they suffice."""
         signature = interpreter.signature_of(expression, form)
 
         def work(region: Region) -> tuple[Rows, Outcome]:
             tile = self._held or Tile(self.grid, region, self.readers)
-            terms = self.evaluate(expression, form, tile)
+            terms = self.evaluate(expression, form, tile, narrow=suffices is not None)
+            if suffices and self._compiles(tile) and not suffices(terms):
+                terms = self.evaluate(expression, form, tile)
             return {name: terms[name] for name, kind in signature.terms if kind not in PER_ENTRY}, look(tile, terms)
 
         parts = tiles.walk(self._regions(), work, self.threads)
@@ -176,19 +184,19 @@ class Slab:
         for terms, outcome in parts:
             with np.errstate(all="ignore"):
                 for name, total in totals.items():
-                    (np.add if kinds[name] == "sum" else np.fmax)(total, terms[name], out=total)
+                    (np.fmax if kinds[name] == "most" else np.add)(total, terms[name], out=total)
             outcomes.append(outcome)
         self.rows.update(totals)
         return outcomes
 
-    def evaluate(self, expression: Expression, form: Hashable, tile: Tile) -> Rows:
+    def evaluate(self, expression: Expression, form: Hashable, tile: Tile, narrow: bool = False) -> Rows:
         signature = interpreter.signature_of(expression, form)
         operands = {name: tile[name] for name in signature.entries}
-        if self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN:
+        if self._compiles(tile):
             with system.no_fork:
                 from softmaxkit.jit import sweeps  # LLVM is slow to import, and small tensors need none
 
-            return sweeps.evaluate(expression, form, signature, tile.shape, operands, self.rows, self.numbers)
+            return sweeps.evaluate(expression, form, signature, tile.shape, operands, self.rows, self.numbers, narrow)
         return interpreter.evaluate(expression, form, tile.shape, operands, self.rows, self.numbers)
 
     def in_c_order(self, values: Array) -> Array:
@@ -198,10 +206,15 @@ class Slab:
 
     def rows_at(self, positions: Array) -> list[Shape]:
         """The index of the first entry of each row at these positions in C order."""
+        if not len(positions):
+            return []
         offsets = np.unravel_index(positions, self.lengths)
         return list(
             zip(*((at + part.start).tolist() for at, part in zip(offsets, self.region, strict=True)), strict=True)
         )
+
+    def _compiles(self, tile: Tile) -> bool:
+        return self.grid.compiled and max(tile.shape[1:]) >= SHORTEST_RUN
 
     def _regions(self) -> Iterator[Region]:
         if self._held:

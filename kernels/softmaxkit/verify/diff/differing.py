@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from softmaxkit.options import Options
 from softmaxkit.sources import Region, Shape, Source, memory_order, reshaped
 from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
-from softmaxkit.verify.comparing import views
+from softmaxkit.verify.comparing import shares, views
 from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Slab, working_bytes
 from softmaxkit.verify.comparing.tally import MOST_SAMPLED, Tally, percentiles, spread
 from softmaxkit.verify.diff import rules
@@ -95,6 +96,10 @@ class _Diff:
         by_rows = self.needs_magnitude and rule.kind == "values"
         self.form = DiffForm(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
         self.precision = precision_of(a.dtype).coarser(precision_of(b.dtype))
+        # f32 holds both sides exactly, and the default floor is within its range.
+        exact = all(dtypes.is_float(side.dtype) and side.dtype.itemsize <= 4 for side in (a, b))
+        floored = rule.numbers(self.precision, self.integers)["atol"] >= precision_of(dtypes.F32).floor
+        self.screens = exact and floored and rule.kind == "values"
         a, b = views.Remembering(a), views.Remembering(b)
         self.readers: dict[str, Callable[[Region], Array]] = {"expected": a.read, "observed": b.read}
         self.readers["same"] = lambda region: a.read(region) == b.read(region)
@@ -145,7 +150,8 @@ class _Diff:
             self._find_row_magnitudes(slab)
         if self.rule.kind != "values":
             self._survey(slab)
-        slab.visit(rules.measure, self.form, lambda tile, terms: tally.add_tile(slab, counted, tile, terms))
+        look = partial(tally.add_tile, slab, counted)
+        slab.visit(rules.measure, self.form, look, shares.clearly_pass if self.screens else None)
         with np.errstate(all="ignore"):
             share = np.fmax(rows["kl"] / self.rule.max_kl, 0.0) if self.rule.max_kl is not None else rows["worst"]
         if self.rule.kind == "logits":  # a shift can make a row's one live entry equal to anything
@@ -159,11 +165,15 @@ class _Diff:
     def _find_row_magnitudes(self, slab: Slab) -> None:
         """The tensor's magnitude: doubled as far as the row's median allows, or held to a few of its means."""
         rows = slab.rows
-        slab.sweep(rules.find_sizes, self.form)
-        doublings = sum(2 * rows[f"reaching {level}"] > rows["sized"] for level in rules.ROW_LEVELS)
+        slab.sweep(rules.find_sizes, self.form, self.screens)
+        few_low, doublings = rows["low"] <= rules.MOST_LOW * rows["sized"], np.zeros(slab.row_count, int)
+        # At least half of a row must reach a level, and its mean then reaches half of that.
+        if (few_low & (rows["size"] > rows["sized"] * slab.numbers["magnitude"] * rules.ROW_LEVELS[0] / 2)).any():
+            slab.sweep(rules.find_levels, self.form, self.screens)
+            doublings = np.sum([2 * rows[f"reaching {level}"] > rows["sized"] for level in rules.ROW_LEVELS], 0)
         is_distribution = abs(rows["mass"] - 1) <= rules.MASS_SLACK
         with np.errstate(all="ignore"):
-            raised = np.ldexp(slab.numbers["magnitude"], doublings * (rows["low"] <= rules.MOST_LOW * rows["sized"]))
+            raised = np.ldexp(slab.numbers["magnitude"], doublings * few_low)
             rows["magnitude"] = np.fmin(raised, rules.MOST_MEANS * rows["size"] / rows["sized"])
         rows["is_distribution"] = is_distribution.astype(np.float64)
 

@@ -106,16 +106,25 @@ At = Entries[DiffForm]
 
 
 def find_sizes(at: At) -> dict[str, Term]:
-    """How many of a row's ordinary values reach each level, and whether it is a distribution."""
-    value = at.entry("expected")
-    size = at.where((value > HIGHEST_FILL) & (abs(value) < at.number("fills_from")), abs(value), 0.0)
-    terms = {f"reaching {level}": at.count(size >= at.number("magnitude") * level) for level in ROW_LEVELS}
-    terms["low"] = at.count((size > 0.0) & (size < at.number("magnitude") / 4.0))
-    return terms | {
+    """How many of a row's ordinary values are far below the tensor's, their sum, and whether it is a distribution."""
+    value, size = at.entry("expected"), _ordinary_size(at)
+    return {
+        "low": at.count((size > 0.0) & (size < at.number("magnitude") / 4.0)),
         "sized": at.count(size > 0.0),
         "size": Term("sum", size),
         "mass": Term("sum", at.where(value < 0.0, math.inf, value)),
     }
+
+
+def find_levels(at: At) -> dict[str, Term]:
+    """How many of a row's ordinary values reach each level."""
+    size = _ordinary_size(at)
+    return {f"reaching {level}": at.count(size >= at.number("magnitude") * level) for level in ROW_LEVELS}
+
+
+def _ordinary_size(at: At) -> Numbers:
+    value = at.entry("expected")
+    return at.where((value > HIGHEST_FILL) & (abs(value) < at.number("fills_from")), abs(value), 0.0)
 
 
 def find_peaks(at: At) -> dict[str, Term]:
@@ -203,7 +212,8 @@ def _slope_terms(at: At, pair: shares.Pair) -> dict[str, Term]:
     counts = (abs(a) > at.number("least_sloped")) & (pair.error <= pair.allowed) & (abs(a) * weight < math.inf)
     lean = at.where(counts, at.where(a < 0.0, a - b, b - a) * weight, 0.0)
     weighed = at.where(counts, abs(a) * weight, 0.0)
-    return {"lean": Term("sum", lean), "lean_squared": Term("sum", lean * lean), "weight": Term("sum", weighed)}
+    size = at.larger(abs(lean), 1e-18)  # a subnormal square is slow, and too small to count
+    return {"lean": Term("sum", lean), "lean_squared": Term("sum", size * size), "weight": Term("sum", weighed)}
 
 
 def _distribution_terms(at: At, excused: Numbers) -> dict[str, Term]:
