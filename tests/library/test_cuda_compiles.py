@@ -38,7 +38,9 @@ def test_arguments_match_the_machine_codes_parameters(launches):
 def test_aligned_tensors_move_in_128_bit_vectors(launches):
     for one in launches:
         if not one["case"].startswith(NARROW) and one["job"] != "merge":
-            assert 128 in one["loads"] and (one["job"] == "reduce" or one["stores"] == [128]), one
+            assert 128 in one["loads"] and (
+                one["job"] == "reduce" or "logsumexp" in one["case"] or one["stores"] == [128]
+            ), one
 
 
 def test_an_unaligned_tensor_gets_a_kernel_of_its_own(launches):
@@ -49,3 +51,14 @@ def test_registers_hold_the_patch(launches):
     """The fullest kernels spill a few words, and which do depends on Triton's version."""
     for one in launches:
         assert one["spilled"] <= (96 if one["case"].startswith("log-32768") else 16 * ("f64" in one["case"])), one
+
+
+def test_no_thread_adds_many_values_one_by_one(launches):
+    """A tree over 32,768 entries is 15 deep, and each merge of totals adds a few."""
+    assert max(one["longest_sum"] for one in launches) <= 16
+
+
+def test_decoding_compiles_few_kernels_and_threads_share_one():
+    printed = subprocess.check_output([sys.executable, "-P", hopper.__file__, "count"], env=gpu.COMPILING)
+    counts = json.loads(printed)
+    assert counts["threads"] == 1 and 4 <= counts["decoding"] <= 12

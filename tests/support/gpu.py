@@ -42,5 +42,5 @@ def watching():
 def tiny_patches(split):
     """Gives small tensors the jobs of large ones, which the interpreter would take minutes over."""
     table = {"rows": plan.Thresholds(256, 512, 256), "columns": plan.Thresholds(1024, 1024, 1024)}
-    with mock.patch.dict(plan.THRESHOLDS, table), mock.patch.object(plan, "FEW_PROGRAMS", 384 * split):
+    with mock.patch.dict(plan.THRESHOLDS, table), mock.patch.multiple(plan, FEW_PROGRAMS=384 * split, SMALL_ENTRIES=0):
         yield

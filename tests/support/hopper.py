@@ -8,7 +8,9 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -43,6 +45,7 @@ FORMULAS = {
     "back": {"dy": True},
     "back-log": {"op": "log-softmax", "dy": True},
     "back-logits": {"dy": True, "from_logits": True},
+    "logsumexp": {"op": "logsumexp"},
     "back-log-logits": {"op": "log-softmax", "dy": True, "from_logits": True},
 }
 # Each memory pattern with each of its jobs.
@@ -70,6 +73,9 @@ def cases():
             yield f"length-{length}/{dtype}", (dtype, (4096, length), {})
         yield f"causal/{dtype}", (dtype, ATTENTION, {"causal": True, "scale": 0.125})
         yield f"padded/{dtype}", (dtype, ATTENTION, {"mask": ("bool", (8, 1, 1, -1)), "scale": 0.125})
+    for rows, length in ((300, 40_000), (100, 70_000), (20, 1 << 18), (5, 1 << 19)):
+        yield f"few-parts/{rows}", ("f32", (rows, length), FORMULAS["back-logits"] if rows == 100 else {})
+        yield f"few-parts/columns-{rows}", ("f32", (length // 16, rows * 32), {"axis": 0})
     yield "log-32768", ("f32", (4096, 32768), FORMULAS["log"])
     yield "back-16384", ("f32", (4096, 16384), FORMULAS["back-logits"])
     yield "fused/forward", ("f16", (2, 3, 512, 1024), EVERYTHING)
@@ -156,6 +162,14 @@ def widths(ptx, direction):
     return sorted({int(count or 1) * int(bits) for count, bits in found})
 
 
+def longest_sum(ptx):
+    """The most additions in a row that each take the result of the one before."""
+    depths = {}
+    for result, *addends in re.findall(r"\badd(?:\.rn)?\.f(?:32|64)\s+(\S+), (\S+), (\S+);", ptx):
+        depths[result] = 1 + max(depths.get(addend, 0) for addend in addends)
+    return max(depths.values(), default=0)
+
+
 def measure(metadata):
     cache = get_cache_manager(metadata.hash)
     ptx, cubin = (cache.get_file(f"{metadata.name}.{form}") for form in ("ptx", "cubin"))
@@ -165,6 +179,7 @@ def measure(metadata):
     return {
         "registers": int(re.search(r"REG:(\d+)", facts)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", facts)[1]),
+        "longest_sum": longest_sum(assembly),
         "loads": widths(assembly, "ld"),
         "stores": widths(assembly, "st"),
         "parameters": [size for _, size in sorted((int(place, 16), int(size, 16)) for place, size in parameters)],
@@ -187,6 +202,19 @@ def launch(name, launcher, staged):
         launcher.start("merge", tensors_for(launcher.problem, 0), records, (0, 1 << 17))
 
 
+def count_kernels():
+    """Those that decoding needs, and the compilations when four threads ask for one kernel."""
+    compiled = []
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda key, **_: compiled.append(key) or True):
+        for keys in range(1, 2049):
+            launcher_for("f32", (1, 32, 1, keys), {"scale": 0.125})[0].compile("resident")
+    decoding, compiled = len(set(compiled)), []
+    launcher = launcher_for("f16", (70, 70), {})[0]
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda key, **_: compiled.append(key)):
+        list(ThreadPoolExecutor(4).map(launcher.compile, ["resident"] * 4))
+    return {"decoding": decoding, "threads": len(compiled)}
+
+
 def main():
     driver = Hopper()
     triton.runtime.driver.set_active(driver)
@@ -197,6 +225,8 @@ def main():
             for facts in driver.launches:
                 print(json.dumps({"case": name, "pattern": launcher.plan.pattern} | facts), flush=True)
             driver.launches.clear()
+    if sys.argv[1:] == ["count"]:
+        print(json.dumps(count_kernels()))
 
 
 if __name__ == "__main__":

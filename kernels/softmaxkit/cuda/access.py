@@ -21,7 +21,7 @@ class Unit(NamedTuple):
     """A program's rows, and the kernel's arguments."""
 
     pointers: Operands
-    rows: Any  # spans
+    rows: Any  # walks
     steps: Any
     starts: Any  # of the ramps
     numbers: Any
@@ -95,7 +95,7 @@ def patch_at(unit: Unit, number: Lanes, fixed: tl.constexpr) -> Lanes:
 
 @inline
 def load(unit: Unit, patch: Patch, operand: tl.constexpr, fixed: tl.constexpr) -> Lanes:
-    """Loaded that are not kept may hold anything."""
+    """Entries that are not kept may hold anything."""
     stored = tl.load(_addresses(unit, patch.index, operand), patch.present if operand == ADD_TO else patch.wanted)
     return widened(stored, fixed.bytewise[operand], compute_type(fixed))
 
@@ -150,4 +150,4 @@ def _offset(index: Lanes, strides: Lanes) -> Lanes:
 @inline
 def _value(count: Lanes, index: Lanes) -> Lanes:
     """A `Count`, in the type of `index`."""
-    return tl.cast(count[0], index.dtype) * count[1]
+    return (tl.cast(count[0], index.dtype) >> 1) * count[1]

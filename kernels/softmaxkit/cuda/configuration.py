@@ -1,4 +1,4 @@
-"""What the host tells a kernel: a fixed, fixed when it is compiled, and the arguments, which are not."""
+"""What the host tells a kernel: a configuration, which is fixed when it is compiled, and the arguments."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,8 @@ from softmaxkit.jit.formula import Formula
 Job = Literal["resident", "online", "reduce", "merge", "apply"]
 
 RAMPS = ("lengths", "causal", "window", "padding")
-# A whole number as (quotient, factor), where the compiler knows the factor: it proves alignment from that.
+# A whole number as (2 * quotient + 1, factor). The compiler knows the factor, and proves alignment from it.
+# The quotient is disguised, or Triton would compile anew whenever it is 1 or a multiple of 16.
 Count = tuple[Any, Any]
 
 
@@ -19,7 +20,8 @@ class Configuration(NamedTuple):
     steps: int  # along those rows
     row_vector: int  # neighbours in memory that one thread takes; one of the two is 1
     step_vector: int
-    parts: int  # of a row, rounded up to a power of two
+    folds: int  # how often a patch's steps can be halved within each thread
+    parts: int  # of a row, at most
     masked: bool
     ramps: tuple[bool, ...]  # which of RAMPS apply
     skips: bool  # vectors that the ramps drop whole are not loaded

@@ -85,7 +85,10 @@ def _term(z: Lanes, peak: Lanes, fixed: tl.constexpr) -> Lanes:
 
 
 @inline
-def _sum(values: Lanes) -> Lanes:
+def _sum(values: Lanes, folds: tl.constexpr = 0) -> Lanes:
+    """`tl.sum` adds a thread's values one by one, and their errors add up. Folding first makes a tree of that."""
+    for _ in tl.static_range(folds):
+        values = tl.sum(tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2)), 1)
     return tl.sum(values, 1, keep_dims=True)
 
 
@@ -115,12 +118,12 @@ def summarise(entries: Loaded, floor: Lanes, fixed: tl.constexpr) -> Lanes:
             wins = z == _top(peak)
             count, z = _sum(wins.to(tl.int32)).to(zero.dtype), tl.where(wins, -INFINITY, z)
         weights = _term(z, peak, fixed)
-        mass = _sum(weights)
+        mass = _sum(weights, fixed.folds)
     else:
         live = entries.kept & (entries.x != nothing_of(fixed))
-        count, weights = _sum(live.to(zero.dtype)), tl.where(entries.kept, entries.x, 0.0)
+        count, weights = _sum(live.to(tl.int32)).to(zero.dtype), tl.where(entries.kept, entries.x, 0.0)
     if fixed.formula.backward and fixed.formula.op != "logsumexp":
-        weighted = _sum(weights * entries.dy if fixed.formula.op == "softmax" else entries.dy)
+        weighted = _sum(weights * entries.dy if fixed.formula.op == "softmax" else entries.dy, fixed.folds)
     return Totals(peak, count, mass, zero, weighted, zero)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from softmaxkit import system
 from softmaxkit.arrays.pytorch import TORCH_DTYPES
 from softmaxkit.cuda import device
 from softmaxkit.cuda.configuration import RAMPS, Job, Operands, Totals
@@ -66,7 +67,8 @@ class Launcher:
     def _compile(self, job: Job, arguments: tuple[Any, ...]) -> Any:
         # Unfused, every product rounds where the source says, as it does in the interpreter.
         settings = {"num_warps": self.plan.warps, "enable_fp_fusion": False}
-        return softmax_kernel.warmup(*arguments, grid=self._grid(job), **settings)
+        with system.no_fork:  # a lock too: other threads then find the kernel in Triton's cache
+            return softmax_kernel.warmup(*arguments, grid=self._grid(job), **settings)
 
     def _grid(self, job: Job) -> tuple[int, int, int]:
         return self.plan.programs, 1 if job == "merge" else self.plan.parts, 1

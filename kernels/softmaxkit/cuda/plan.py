@@ -9,6 +9,7 @@ from softmaxkit import dtypes
 from softmaxkit.cuda.configuration import RAMPS, Configuration, Count, Job, Operands, Walk
 from softmaxkit.jit.axes import Pattern, coalesce, extent, ramp_name, strides_of
 from softmaxkit.jit.formula import formula_of
+from softmaxkit.operands import OPERANDS
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Shape
 
@@ -36,6 +37,7 @@ LEAST_STRIP_BYTES = 64  # of neighbouring columns that stay on chip: two sectors
 STRIP_BYTES = 128  # of longer ones: a cache line
 FEW_PROGRAMS = 384  # about three for each SM of an H100; with fewer, programs share rows
 SPLIT_PROGRAMS = 1024
+SMALL_ENTRIES = 1 << 17  # take less time than their launch, so fewer kernels matter more than vectors do
 LARGEST_NARROW = 1 << 30  # leaves 32-bit indices room for padding
 
 
@@ -45,6 +47,7 @@ class Plan(NamedTuple):
     fixed: Configuration
     rows: Walk
     steps: Walk
+    row_extents: tuple[int, int]  # of the fastest axis of `rows`, as it is and padded
     programs: int  # for each part
     parts: int
     part_patches: int
@@ -53,7 +56,7 @@ class Plan(NamedTuple):
 
 
 class _Axes:
-    """One of a problem's two spans, while it is planned."""
+    """One of a problem's two walks, while it is planned."""
 
     def __init__(self, problem: Problem, strides: dict[str, Shape], reduced: bool) -> None:
         axes = [axis for axis in problem.order if problem.shape[axis] > 1 and (axis in problem.axes) == reduced]
@@ -69,14 +72,17 @@ class _Axes:
     def length(self) -> int:
         return self.padded * math.prod(self.extents[1:])
 
-    def span(self) -> Walk:
-        walked = Operands(**{name: self._counts(name) for name in Operands._fields if name in self.strides})
-        ramps = tuple(self._counts(ramp_name(name)) for name in RAMPS)
-        return Walk(tuple(map(_count, self.extents)), _count(self.padded), walked, ramps)
+    def walk(self, vector: int) -> Walk:
+        """`vector` is the length of the patch's vectors, whichever way they lie."""
 
-    def _counts(self, name: str) -> tuple[Count, ...]:
-        strides = self.strides.get(name)
-        return tuple(_count(strides[group[-1]] if strides and group else 0) for group in self.groups)
+        def counts(name: str) -> tuple[Count, ...]:
+            strides = self.strides.get(name)
+            return tuple(_count(strides[group[-1]] if strides and group else 0, vector) for group in self.groups)
+
+        walked = Operands(**{name: counts(name) for name in Operands._fields if name in self.strides})
+        ramps = tuple(counts(ramp_name(name)) for name in RAMPS)
+        extents = tuple(_count(length, self.vector) for length in self.extents)
+        return Walk(extents, _count(self.padded, self.vector), walked, ramps)
 
 
 def plan(problem: Problem, staged: bool = False) -> Plan:
@@ -85,30 +91,46 @@ def plan(problem: Problem, staged: bool = False) -> Plan:
     rows, steps = _Axes(problem, strides, reduced=False), _Axes(problem, strides, reduced=True)
     pattern = _pattern(problem, steps)
     along = rows if pattern == "columns" else steps
-    along.vector = min(VECTOR_BYTES // _widest_item(problem, along), _power_above(along.extents[0]))
+    if problem.size > SMALL_ENTRIES:
+        along.vector = min(VECTOR_BYTES // _widest_item(problem), _power_above(along.extents[0]))
     held = _registers_per_entry(problem)
     patch_rows, patch_steps = _patch(problem, pattern, rows, steps, held)
     programs, patches = _covering(rows.length, patch_rows), _covering(steps.length, patch_steps)
     wanted = _covering(SPLIT_PROGRAMS, programs) if programs < FEW_PROGRAMS else 1
     part_patches = _covering(patches, min(wanted, max(1, THRESHOLDS[pattern].least // patch_rows)))
     parts = _covering(patches, part_patches)
+    jobs: tuple[Job, ...] = ("reduce", "apply") if staged or parts > 1 else ("online" if patches > 1 else "resident",)
+    warps = min(MOST_WARPS, max(1, patch_rows * patch_steps * held // (WARP * THREAD_REGISTERS[pattern])))
+    threads_along = max(1, WARP * warps // (patch_rows // rows.vector if pattern == "columns" else 1))
     fixed = Configuration(
         formula=formula_of(problem),
         rows=patch_rows,
         steps=patch_steps,
         row_vector=rows.vector,
         step_vector=steps.vector,
-        parts=_power_above(parts),
+        folds=max(1, patch_steps // (threads_along * steps.vector)).bit_length() - 1,
+        # With fewer parts than threads, Triton gives every thread a copy of all, and then of the patch.
+        parts=max(_power_above(parts), WARP * warps // patch_rows) if len(jobs) > 1 else 1,
         masked="mask" in problem.operands,
         ramps=tuple(name in problem.ramps for name in RAMPS),
         skips=pattern == "rows" and len(steps.groups) == 1,
         bytewise=tuple(_fp8_format(problem, name) for name in Operands._fields),
-        wide_indices=max(rows.length, steps.length) > LARGEST_NARROW,
-        wide_offsets=_reach(problem, strides) > LARGEST_NARROW,
+        wide_indices=max(rows.length, steps.length) >= LARGEST_NARROW,
+        wide_offsets=_reach(problem, strides) >= LARGEST_NARROW,
     )
-    jobs: tuple[Job, ...] = ("reduce", "apply") if staged or parts > 1 else ("online" if patches > 1 else "resident",)
-    warps = min(MOST_WARPS, max(1, patch_rows * patch_steps * held // (WARP * THREAD_REGISTERS[pattern])))
-    return Plan(pattern, jobs, fixed, rows.span(), steps.span(), programs, parts, part_patches, patches, warps)
+    return Plan(
+        pattern,
+        jobs,
+        fixed,
+        rows.walk(along.vector),
+        steps.walk(along.vector),
+        (rows.extents[0], rows.padded),
+        programs,
+        parts,
+        part_patches,
+        patches,
+        warps,
+    )
 
 
 def _element_strides(problem: Problem) -> dict[str, Shape]:
@@ -123,12 +145,11 @@ def _pattern(problem: Problem, steps: _Axes) -> Pattern:
     return "short" if steps.length <= LONGEST_SHORT_ROW else "rows"
 
 
-def _widest_item(problem: Problem, along: _Axes) -> int:
+def _widest_item(problem: Problem) -> int:
     """Every operand gets the vector of the widest, or Triton would move values between threads to match them."""
-    walked = [
-        name for name in problem.operands if name in along.strides and problem.operands[name].shape != problem.row_shape
-    ]
-    return max(problem.operands[name].dtype.itemsize for name in ("x", *walked))
+    per_row = [name for name, operand in OPERANDS.items() if operand.extent == "row"]
+    walked = [one for name, one in problem.operands.items() if name not in per_row and one.shape != problem.row_shape]
+    return max(one.dtype.itemsize for one in (problem.operands["x"], *walked))
 
 
 def _registers_per_entry(problem: Problem) -> int:
@@ -145,7 +166,7 @@ def _patch(problem: Problem, pattern: Pattern, rows: _Axes, steps: _Axes, held: 
     if pattern == "columns":
         size, width = problem.operands["x"].dtype.itemsize, _power_above(rows.extents[0])
         least_strip, strip = (min(width, wanted // size) for wanted in (LEAST_STRIP_BYTES, STRIP_BYTES))
-    whole = _power_above(steps.length)
+    whole = max(_power_above(steps.length), LONGEST_SHORT_ROW if problem.size <= SMALL_ENTRIES else 1)
     if whole * least_strip > resident:
         return strip, online // strip
     return min(_power_above(rows.length), max(least_strip, least // whole)), whole
@@ -167,10 +188,12 @@ def _fp8_format(problem: Problem, name: str) -> str:
     return dtype if dtype.startswith("f8") else ""
 
 
-def _count(number: int) -> Count:
+def _count(number: int, vector: int) -> Count:
     """Triton alone notices only 1 and multiples of 16, and would give rows of 1,000 scalar loads."""
-    factor = math.gcd(number, 16) if number else 0
-    return (number // factor if factor else 1), tl.constexpr(factor)
+    if abs(number) <= 1:
+        return tl.constexpr(3), tl.constexpr(number)
+    factor = math.gcd(number, vector)
+    return 2 * (number // factor) + 1, tl.constexpr(factor)
 
 
 def _covering(length: int, step: int) -> int:

@@ -67,7 +67,7 @@ def _places(launcher: Launcher) -> Array:
     """Each row's flat index in the kernel, in the tile's `row_shape`."""
     problem = launcher.problem
     ordered = [problem.row_shape[axis] for axis in problem.order]
-    (quotient, factor), (padded, padded_factor) = launcher.plan.rows.extents[0], launcher.plan.rows.padded
-    outer, inner = np.divmod(np.arange(np.prod(ordered)), quotient * factor.value)
-    places: Array = outer * (padded * padded_factor.value) + inner
+    extent, padded = launcher.plan.row_extents
+    outer, inner = np.divmod(np.arange(np.prod(ordered)), extent)
+    places: Array = outer * padded + inner
     return places.reshape(ordered).transpose(np.argsort(problem.order))
