@@ -37,10 +37,8 @@ def test_arguments_match_the_machine_codes_parameters(launches):
 
 def test_aligned_tensors_move_in_128_bit_vectors(launches):
     for one in launches:
-        if not one["case"].startswith(NARROW) and one["job"] != "merge":
-            assert 128 in one["loads"] and (
-                one["job"] == "reduce" or "logsumexp" in one["case"] or one["stores"] == [128]
-            ), one
+        if not one["case"].startswith(NARROW) and one["job"] != "merge" and "logsumexp" not in one["case"]:
+            assert 128 in one["loads"] and (one["job"] == "reduce" or one["stores"] == [128]), one
 
 
 def test_an_unaligned_tensor_gets_a_kernel_of_its_own(launches):

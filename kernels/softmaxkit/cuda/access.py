@@ -150,4 +150,4 @@ def _offset(index: Lanes, strides: Lanes) -> Lanes:
 @inline
 def _value(count: Lanes, index: Lanes) -> Lanes:
     """A `Count`, in the type of `index`."""
-    return (tl.cast(count[0], index.dtype) >> 1) * count[1]
+    return (tl.cast(count[0], index.dtype) - 1) // 2 * count[1]
