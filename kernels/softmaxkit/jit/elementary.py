@@ -95,9 +95,12 @@ class Elementary:
     def shifted_exp(self, z: Value, shift: Shift) -> Value:
         """exp(z) times a factor that depends only on `shift`. z must not be far above the shift's peak."""
         based = z - shift.base if shift.base else z
-        power, remainder = self._split(maximum(shift.floor, based), shift.rounder, self.entries)
+        tabled = self.entries > 1
+        power, remainder = self._split(based if tabled else maximum(shift.floor, based), shift.rounder, self.entries)
         *lower, highest = self.polynomial
-        return self._horner(remainder, lower, remainder + highest) * power
+        term = self._horner(remainder, lower, remainder + highest) * power
+        # A tabled power is subnormal just above the floor, and a product with it slow. AVX-512 skips masked lanes.
+        return select(based < shift.floor + LN_2, 0.0, term) if tabled else term
 
     def bounded_exp(self, z: Value, headroom: int) -> Value:
         """`shifted_exp` around 0 for any z: too large a z gives infinity."""

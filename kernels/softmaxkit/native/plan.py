@@ -42,6 +42,7 @@ THRESHOLDS = {
     "long columns": Thresholds(CACHES.second // 2, 64, CACHES.last // 8, math.inf, CACHES.last * 9 // 16, 1 * KIB),
 }
 LONGEST_SHORT_COLUMN_BYTES = CACHES.first // 128  # so that the narrowest strip takes half of the first cache
+WHOLE_PLANE_BYTES = CACHES.second // 8  # up to this, all columns make one unit, which is read in one stretch
 STASHED_STRIP = 256  # rows
 LEAST_GROUP, MOST_GROUP = 8, 128  # rows in a unit whose sums are finished together
 ENTRIES_PER_THREAD = 12_000  # less isn't worth a hand-off
@@ -135,6 +136,8 @@ class Planner:
             fitting = most(fitting, LEAST_STRETCH_BYTES // (self.run * self.size))
         elif self.is_long:
             fitting = self._strip(fitting)
+        elif self.pattern == "columns" and self.rows * self.length * self.size <= WHOLE_PLANE_BYTES:
+            fitting = self.rows + fewest - 1
         elif self.pattern == "columns" and self.out_bytes >= self.thresholds.stream_from:
             fitting = most(fitting, 2 * fewest)
         wanted_units = self.threads * (1 if self.is_long else LEAST_UNITS_PER_THREAD)
