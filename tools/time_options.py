@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import softmaxkit as sk
-from softmaxkit.timing.forms import FUNCTIONS
+from softmaxkit.api import FUNCTIONS
 from softmaxkit_cli.errors import flags_for
 
 SHAPES = ((3, 4, 37, 37), (5, 12, 777, 777))
