@@ -37,7 +37,7 @@ def sections():
         yield f"## {name}"
         yield " ".join(command.help.split()) + " It takes the [problem options](#problem-options)." * takes_all
         yield table(own)
-        yield "```bash\n" + "\n".join(command.epilog.split("\n\n")[1:]) + "\n```"
+        yield "```bash\n" + "\n".join(command.epilog.splitlines()[2:]) + "\n```"
     yield "## Problem options"
     yield "[Mathematics](mathematics.md) defines them. A `TENSOR` is [named](files.md#naming-a-tensor) like any input."
     yield table(sorted(shared, key=lambda parameter: SHARED.index(parameter.rich_help_panel)))

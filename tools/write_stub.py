@@ -13,14 +13,6 @@ HEAD = """# tools/write_stub.py writes this file.
 
 from typing import Any, Literal, Optional, Union
 
-from softmaxkit.errors import BackendError
-from softmaxkit.errors import InputError
-from softmaxkit.errors import SoftmaxkitError
-from softmaxkit.verify.records import Difference
-from softmaxkit.verify.records import MismatchError
-from softmaxkit.verify.records import Verdict
-
-__version__: str
 """
 
 
@@ -33,7 +25,8 @@ def declaration(name, function):
 def stub():
     public = {name: getattr(softmaxkit, name) for name in sorted(softmaxkit.__all__)}
     functions = [declaration(name, value) for name, value in public.items() if inspect.isfunction(value)]
-    text = "\n".join([f"{HEAD}__all__ = {list(public)}", "", *functions])
+    classes = [f"from {value.__module__} import {name}" for name, value in public.items() if inspect.isclass(value)]
+    text = "\n".join([HEAD, *classes, "", "__version__: str", f"__all__ = {list(public)}", "", *functions])
     for step in (["check", "--fix", "--exit-zero", "--silent"], ["format"]) * 2:
         words = [sys.executable, "-m", "ruff", *step, "--stdin-filename", STUB]
         text = subprocess.run(words, input=text, capture_output=True, text=True, check=True).stdout

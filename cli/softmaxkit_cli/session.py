@@ -24,9 +24,10 @@ def respond(words: Sequence[str]) -> int:
         commands.build().main(list(words), PROGRAM, COMPLETION)
     name = words[0] if words and words[0] in commands.NAMES else None
     as_json, stream, status = "--json" in words, sys.stdout, None
+    verbose = False
     try:
         job = commands.parse(words)
-        as_json, stream = job.as_json, sys.stderr if job.reports_on_stderr else stream
+        as_json, verbose, stream = job.as_json, job.verbose, sys.stderr if job.reports_on_stderr else stream
         gc.freeze()
         gc.enable()
         with progress_bar(job.command) as progress:
@@ -40,7 +41,7 @@ def respond(words: Sequence[str]) -> int:
             raise
         record = new_record(name, status="error", error=describe(error))
     try:
-        _present(record, as_json, stream)
+        _present(record, as_json, verbose, stream)
     except Exception as error:
         with suppress(OSError):
             print(f"error: the report can't be printed: {describe(error)}", file=sys.stderr)
@@ -48,7 +49,7 @@ def respond(words: Sequence[str]) -> int:
     return status or EXIT_STATUS[record["status"]]
 
 
-def _present(record: Record, as_json: bool, stream: IO[str]) -> None:
+def _present(record: Record, as_json: bool, verbose: bool, stream: IO[str]) -> None:
     if record["error"]:
         print(f"error: {printable(record['error'])}", file=sys.stderr)
     if as_json:
@@ -58,7 +59,9 @@ def _present(record: Record, as_json: bool, stream: IO[str]) -> None:
 
         console = console_for(stream)
         with console.capture() as report:
-            importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(record, console)
+            importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(
+                record | {"verbose": verbose}, console
+            )
         # In one piece, so that a reader who wants only the first line doesn't break the pipe.
         stream.write("".join(f"{line.rstrip()}\n" for line in report.get().splitlines()))
     stream.flush()

@@ -7,19 +7,25 @@ from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
 
 __version__ = "0.2.0"
 _KERNELS = {function.__name__: function for function in api.FUNCTIONS.values()}
-_VERIFYING = {"check": "api", "diff": "api", "Difference": "records", "MismatchError": "records", "Verdict": "records"}
+_ON_DEMAND = {
+    "check": "verify.check.api",
+    "diff": "verify.diff.api",
+    "Difference": "verify.records",
+    "MismatchError": "verify.records",
+    "Verdict": "verify.records",
+}
 globals().update(_KERNELS)
 __all__ = ["BackendError", "InputError", "SoftmaxkitError"]
-__all__ += [*_KERNELS, *_VERIFYING]
+__all__ += [*_KERNELS, *_ON_DEMAND]
 
 
 def __getattr__(name: str) -> object:
     """Verifying is imported on first use, so that programs which only compute start sooner."""
-    if name not in _VERIFYING:
+    if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with system.no_fork:
-        return getattr(importlib.import_module(f"{__name__}.verify.{_VERIFYING[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_VERIFYING})
+    return sorted({*globals(), *_ON_DEMAND})

@@ -72,7 +72,7 @@ def check(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         from_logits: The input holds logits, not the saved output.
         layout: Tensors are channel-blocked; axes count as N,C,H,W.
@@ -138,7 +138,8 @@ def log_softmax(
     """The logarithm of softmax, never taken of a rounded value.
 
     z = (softcap * tanh(scale * x / softcap) + bias) / temperature.
-    A NumPy array, PyTorch tensor or JAX array gives one of its kind.
+    `axis` is one axis, or several to reduce together.
+    A NumPy array, PyTorch tensor or JAX array gives one of its kind, and fp8 gives f32.
     PyTorch's autograd flows to x, bias and sinks.
 
     Keywords:
@@ -150,7 +151,7 @@ def log_softmax(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         layout: Tensors are channel-blocked; axes count as N,C,H,W.
@@ -197,7 +198,7 @@ def log_softmax_backward(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         from_logits: The input holds logits, not the saved output.
@@ -236,7 +237,8 @@ def logsumexp(
     """The logarithm of the sum of exp(z) along `axis`.
 
     z = (softcap * tanh(scale * x / softcap) + bias) / temperature.
-    A NumPy array, PyTorch tensor or JAX array gives one of its kind.
+    `axis` is one axis, or several to reduce together.
+    A NumPy array, PyTorch tensor or JAX array gives one of its kind, and fp8 gives f32.
     PyTorch's autograd flows to x, bias and sinks.
 
     Keywords:
@@ -249,7 +251,7 @@ def logsumexp(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         layout: Tensors are channel-blocked; axes count as N,C,H,W.
@@ -297,7 +299,7 @@ def logsumexp_backward(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         layout: Tensors are channel-blocked; axes count as N,C,H,W.
@@ -334,7 +336,8 @@ def softmax(
     """exp(z) over its sum along `axis`.
 
     z = (softcap * tanh(scale * x / softcap) + bias) / temperature.
-    A NumPy array, PyTorch tensor or JAX array gives one of its kind.
+    `axis` is one axis, or several to reduce together.
+    A NumPy array, PyTorch tensor or JAX array gives one of its kind, and fp8 gives f32.
     PyTorch's autograd flows to x, bias and sinks.
 
     Keywords:
@@ -346,7 +349,7 @@ def softmax(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         layout: Tensors are channel-blocked; axes count as N,C,H,W.
@@ -393,7 +396,7 @@ def softmax_backward(
         scale: Multiply the input by this first.
         softcap: Then cap it: C * tanh(s / C).
         temperature: Divide by this last, after any bias.
-        causal: Keep keys up to each query, on the last two axes.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
         window: Keep only the last W causal keys.
         empty_rows: What a row with nothing kept gives.
         from_logits: The input holds logits, not the saved output.

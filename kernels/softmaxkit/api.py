@@ -12,7 +12,8 @@ from softmaxkit.operations import OPERATIONS, Op, Operation
 from softmaxkit.options import LAST_AXIS, Axes
 
 LOGITS = "z = (softcap * tanh(scale * x / softcap) + bias) / temperature"
-KINDS = "A NumPy array, PyTorch tensor or JAX array gives one of its kind."
+KINDS = "`axis` is one axis, or several to reduce together.\n"
+KINDS += "A NumPy array, PyTorch tensor or JAX array gives one of its kind, and fp8 gives f32."
 
 
 def _forward(operation: Operation) -> Callable[..., Any]:
@@ -58,11 +59,17 @@ def _call_on_any(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]
         learns = x.requires_grad
         for value in (dy, *keywords.values()):
             learns = learns or getattr(value, "requires_grad", False)
-        if (learns and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        if (learns and torch.is_grad_enabled()) or torch.compiler.is_compiling() or _is_watched(torch):
             from softmaxkit import autograd  # it imports PyTorch
 
             return autograd.call(op, x, dy, axis, keywords)
     return calls.call(op, x, dy, axis, keywords)
+
+
+def _is_watched(torch: Any) -> bool:
+    """By a tracer or a transform, which would take a result computed behind PyTorch's back for a constant."""
+    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return bool(transformed or torch._C._is_tracing())
 
 
 # By the operation, and whether it is the backward pass.

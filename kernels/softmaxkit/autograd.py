@@ -7,9 +7,10 @@ import ast
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from softmaxkit import calls, dtypes
 from softmaxkit.arrays import pytorch
@@ -28,6 +29,8 @@ Tensors = dict[str, Tensor]
 def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Tensor:
     """Like `calls.call`. `torch.compile` traces this function, so it only sorts the arguments."""
     out, given = keywords.get("out"), {"x": x, "dy": dy, **keywords}
+    if not torch.compiler.is_compiling():
+        _refuse_transforms(given)
     if out is not None and not torch.compiler.is_compiling():
         raise InputError("autograd can't record a call with out=; leave it out, or use torch.no_grad()")
     if keywords.get("flatten") and isinstance(axis, Unstated):
@@ -43,6 +46,14 @@ def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> 
     text = "".join([f"'{name}': {_literal(name, value)}, " for name, value in settings.items()])
     result = _run([_as_tensor(name, given[name], x) for name in names], "{" + text + "}")
     return result if out is None else out.add_(result) if keywords.get("accumulate") else out.copy_(result)
+
+
+def _refuse_transforms(given: Mapping[str, Any]) -> None:
+    tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+    if torch._C._are_functorch_transforms_active():
+        raise InputError("torch.func's transforms and vmap aren't supported; pass the whole batch, and use backward()")
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise InputError("forward-mode derivatives aren't supported; use backward()")
 
 
 def _literal(name: str, value: Any) -> str:
@@ -110,9 +121,13 @@ def _save(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
     ctx.save_for_backward(output if ctx.from_output else operands[0], *operands[1:])
 
 
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise InputError("autograd can't differentiate a backward pass: softmaxkit has first derivatives only")
+
+
 def _backward(ctx: Any, dy: Tensor) -> tuple[list[Tensor | None], None]:
     if "dy" in _parsed(ctx.text)[0]:
-        raise InputError("autograd can't differentiate a backward pass: softmaxkit has first derivatives only")
+        _no_second_derivative()
     found = iter(_gradients(list(ctx.saved_tensors), dy, ctx.text, ctx.wanted, ctx.from_output))
     return [next(found) if wanted else None for wanted in ctx.wanted], None
 
@@ -174,3 +189,4 @@ _gradients = torch.library.custom_op(
     schema="(Tensor[] saved, Tensor dy, str text, bool[] wanted, bool from_output) -> Tensor[]",
 )
 _gradients.register_fake(_room_for_gradients)
+_gradients.register_autograd(_no_second_derivative)

@@ -72,12 +72,10 @@ class Geometry:
 
     def place_whole(self, name: str, source: Source, per_row: bool) -> Source:
         """One value for each entry, or for each row with or without the reduced axes."""
-        if per_row and len(source.shape) == len(self.stored):
-            _require_shape(name, source.shape, self.row_shape)
-        elif per_row:
-            _require_shape(name, source.shape, tuple(self.stored[axis] for axis in self._across))
-        else:
+        if not per_row:
             _require_shape(name, source.shape, self.given)
+        elif source.shape != self.row_shape:
+            _require_shape(name, source.shape, tuple(self.stored[axis] for axis in self._across))
         return reshaped(source, self.row_shape if per_row else self.stored)
 
     def laid_shape(self, operand: Operand, given: Shape) -> Shape:

@@ -21,6 +21,7 @@ from softmaxkit.tracing import UntraceableError
 from softmaxkit.values import python_value, require_count
 
 TENSORS = frozenset((*BROADCASTING, "out"))
+ELSEWHERE = {"dim": "axis", "keepdim": "keepdims", "dtype": "out_dtype", "where": "mask", "align": "causal"}
 RUNNING = frozenset(("accumulate", "backend", "threads"))  # keywords that say how to run, not what to compute
 LARGEST_NUMBER = 1 << 53
 MOST_REMEMBERED = 1024
@@ -165,7 +166,8 @@ def validate(
     require_count("threads", keywords.get("threads"))
     settings = {name: value for name, value in keywords.items() if name not in TENSORS and name not in RUNNING}
     if unknown := [name for name in settings if name not in OPTIONS or name == "op"]:
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+        hint = f"; it is called {ELSEWHERE[unknown[0]]} here" if unknown[0] in ELSEWHERE else ""
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}{hint}")
     inputs, out = {name: tensor for name, tensor in tensors.items() if name != "out"}, tensors.get("out")
     if out is not None and all(out.shape) and _may_overlap_itself(out):
         raise InputError("out is broadcast or overlaps itself: several of its entries lie in one place in memory")

@@ -48,7 +48,8 @@ class Options:
     softcap: float | None = _option(None, "Then cap it: C * tanh(s / C).", values.require_positive, "C", varies=True)
     temperature: float = _option(1.0, "Divide by this last, after any bias.", values.require_positive, "T", varies=True)
     causal: bool | Alignment = _option(
-        False, "Keep keys up to each query, on the last two axes.", (*SWITCH, *get_args(Alignment)), None, "Masking")
+        False, "Keep keys up to each query. Unequal Q and K need an alignment.",
+        (*SWITCH, *get_args(Alignment)), None, "Masking")
     window: int | None = _option(None, "Keep only the last W causal keys.", values.require_count, "W", "Masking",
                                  varies=True)
     empty_rows: EmptyRows = _option("zero", "What a row with nothing kept gives.", get_args(EmptyRows), None, "Masking")

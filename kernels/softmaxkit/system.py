@@ -57,10 +57,10 @@ def cache_sizes(root: Path = Path("/")) -> Caches:
             kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
             sizes |= {} if kind == "Instruction" else {int(level): int(size.removesuffix("K")) << 10}
     if sys.platform == "darwin":
-        for level, name in ((1, b"hw.l1dcachesize"), (2, b"hw.l2cachesize"), (3, b"hw.l3cachesize")):
+        for number, name in ((1, b"hw.l1dcachesize"), (2, b"hw.l2cachesize"), (3, b"hw.l3cachesize")):
             size_of, room = ctypes.c_uint64(), ctypes.c_size_t(8)
             ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size_of), ctypes.byref(room), None, ctypes.c_size_t())
-            sizes[level] = size_of.value
+            sizes[number] = size_of.value
     known = [size for _, size in sorted(sizes.items()) if size]
     return Caches(known[0], known[1], known[-1]) if len(known) > 1 else Caches()
 

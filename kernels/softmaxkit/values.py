@@ -11,7 +11,7 @@ def python_value(value: Any) -> Any:
     """NumPy's scalars, and tensors of no axes, as Python's numbers: arithmetic would round to their type."""
     if type(value) is float:
         return value
-    if isinstance(value, tuple | list):
+    if type(value) in (list, tuple):
         return tuple(map(python_value, value))
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 

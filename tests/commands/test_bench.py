@@ -111,7 +111,7 @@ def test_series(command):
     backends.require("torch")
     record = command("bench", "--series", "--rounds", 3, "--json").record
     assert len(record["series"]) == 5 and all(min(one["seconds"].values()) > 0 for one in record["series"])
-    assert_refused(command("bench", "--series", "--causal"), "own options")
+    assert_refused(command("bench", "--series", "--causal"), "its own")
 
 
 def test_openvino_is_imported_without_its_telemetry():

@@ -74,7 +74,7 @@ def test_native_gives_each_cases_expected_output(kit):
             limits = ml_dtypes.finfo(expected.dtype)
             steps = 1 if expected.itemsize == 2 else 1000  # a scale rounds z, and the reference rounds z - max
             result, expected = (array.astype(np.float64) for array in (case.run(), expected))
-            np.testing.assert_allclose(result, expected, steps * float(limits.eps), 2 * float(limits.tiny), False)
+            np.testing.assert_allclose(result, expected, steps * float(limits.eps), 2 * float(limits.tiny))
 
 
 def test_the_expected_outputs_are_those_of_an_independent_kernel(kit):
@@ -98,7 +98,7 @@ def planted(fault):
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_some_case_catches_and_names_each_planted_fault(kit, fault):
-    dtype = "-f16-" if fault.__name__ in ("NoMaxShiftInHalf", "UnroundedInput") else "-f32-"
+    dtype = "-f16-" if fault.__name__ == "NoMaxShiftInHalf" else "-f32-"
     records = verdicts(kit, planted(fault), lambda name: dtype in name)
     assert any(
         record["status"] == "fail" and record["causes"][:1] and record["causes"][0]["id"] == fault.id

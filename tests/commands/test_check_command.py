@@ -45,8 +45,8 @@ def test_without_a_cause_it_shows_where_in_80_columns(command, monkeypatch):
     save(x=X, y=y, rows=np.array([1, 0, 1]))
     monkeypatch.setenv("COLUMNS", "80")
     status, out, _ = command("check", "x.npy", "y.npy")
-    assert status == 1 and "no known cause" in out and "axis 0: only 1; axis 1: 2 to 3; axis 2: only 7" in out
-    assert "[1, 2, 7]" in out and "2 NaN" in out and "…" not in out
+    assert status == 1 and "no known cause" in out and "axis 0: 1 (of 3); axis 1: 2-3 (of 6); axis 2: 7" in out
+    assert "[1, 2, 7]" in out and "NaN in place of some values" in out and "…" not in out
     assert command("check", "x.npy", "y.npy", "--json").record["tensors"][0]["errors"]["worst_share"] == "inf"
     assert command("check", "x.npy", "y.npy", "--rows", "rows.npy").status == 0
 

@@ -51,7 +51,7 @@ def test_distributions(command):
     np.save("a.npy", A)
     np.save("b.npy", A * 1.01 + 7)
     assert command("diff", "a.npy", "b.npy", "--as", "logits").status == 1
-    status, out, _ = command("diff", "a.npy", "b.npy", "--as", "logits", "--max-kl", "0.001", "--top-k", "3")
+    status, out, _ = command("diff", "a.npy", "b.npy", "--as", "logits", "--max-kl", "0.001", "--top-k", "3", "-v")
     assert status == 0 and "KL <= 0.001" in out and "top-3 100.00%" in out
 
 

@@ -28,7 +28,9 @@ def test_the_default_follows_the_coarser_type(dtype):
     a = normal(30, 40)
     rounded = a.astype(dtype)
     assert sk.diff(a, rounded) and sk.diff(rounded, a)
-    assert not sk.diff(a, rounded.astype(np.float32)) and not sk.diff(a, (a * 0.6).astype(dtype))
+    widened = sk.diff(a, rounded.astype(np.float32))
+    assert widened and widened.precision == sk.diff(a, rounded).precision and "saved as f32" in widened.notes[0]
+    assert not sk.diff(a, (a * 0.6).astype(dtype)) and not sk.diff(a, (a * 0.6).astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("fill", [-np.inf, -65504.0, np.finfo(np.float32).min])
@@ -282,3 +284,8 @@ def test_two_dicts_are_matched_by_name():
     for other, message in ((normal(2), "two dicts"), (a | {"late": np.ones((3, 4), complex)}, "late: ")):
         with pytest.raises(sk.InputError, match=message):
             sk.diff(a, other)
+
+
+def test_huge_values_are_not_taken_for_fills():
+    a = np.float32([1e37, 2e37, -2e37, 3e37])
+    assert not sk.diff(a, np.where(a < 0, -np.inf, a))

@@ -161,3 +161,27 @@ def test_the_stub_for_editors_is_current():
     spec = importlib.util.spec_from_file_location("tool", Path(__file__).parents[2] / "tools/write_stub.py")
     spec.loader.exec_module(tool := importlib.util.module_from_spec(spec))
     assert tool.STUB.read_text() == tool.stub(), "run tools/write_stub.py"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_records_the_call():
+    traced, x = torch.jit.trace(lambda x: sk.softmax(x, scale=0.5), torch.zeros(3)), torch.tensor([9.0, 0, 0])
+    torch.testing.assert_close(traced(x), (x * 0.5).softmax(0))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_derivatives_are_refused_rather_than_dropped():
+    x, forward = torch.tensor([1.0, 2, 3]), torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(sk.InputError, match="forward-mode"):
+        sk.softmax(forward.make_dual(x, x))
+    with pytest.raises(sk.InputError, match="vmap"):
+        torch.vmap(sk.softmax)(x[None])
+    with pytest.raises(sk.InputError, match="first derivatives"):
+        torch.autograd.functional.hessian(lambda x: sk.logsumexp(x), x)
+
+
+def test_collections_of_tensors():
+    x = torch.arange(6.0).bfloat16()
+    assert sk.diff([x, (x, x)], [x, (x, x + 1)]).first_divergence == "1.1"
+    with pytest.raises(sk.InputError, match="both named"):
+        sk.diff({"a": {"b": x}, "a.b": x}, {"a": {"b": x + 1}, "a.b": x})

@@ -1,7 +1,5 @@
 """Planted faults: each is the mistake itself, made inside a small kernel, and not a replay of it."""
 
-import math
-
 import ml_dtypes
 import numpy as np
 
@@ -71,8 +69,11 @@ class NoMaxShiftInHalf(Forward):
 class MaxSeededZero(OnLogits):
     id, wants = "max-seeded-zero", ("negative rows",)
 
+    def prepare(self):
+        self.seed = self.pick([0, 0, -self.rng.integers(1, 100)])
+
     def peak(self, z):
-        return np.maximum(super().peak(z), 0)
+        return np.maximum(super().peak(z), self.work(self.seed))
 
 
 class MaskInverted(OnLogits):
@@ -120,14 +121,16 @@ class MaskAfterSoftmax(Forward):
 
 
 class WeakFill(Forward):
-    id, wants = "weak-fill", ("mask", "rows near the fill")
+    id, wants = "weak-fill", ("mask",)
 
     def prepare(self):
-        self.added = self.pick([True, False])
+        self.added, self.weak = self.pick([True, False]), -self.log_uniform(3, 30)
 
     def filled(self, z):
         kept = self.kept()
-        return np.where(kept | ~kept.any(self.axes, keepdims=True), super().filled(z), z * self.added - 10000)
+        return np.where(
+            kept | ~kept.any(self.axes, keepdims=True), super().filled(z), z * self.added + self.work(self.weak)
+        )
 
 
 class CausalAlignment(OnLogits):
@@ -136,7 +139,7 @@ class CausalAlignment(OnLogits):
     def prepare(self):
         self.require(self.keywords.get("causal"))
         right = super().diagonal()
-        self.planted = {"diagonal": self.pick({0, self.shape[-1] - self.shape[-2], right - 1, right + 1} - {right})}
+        self.planted |= {"diagonal": self.pick({0, self.shape[-1] - self.shape[-2], right + self.offset()} - {right})}
 
     def diagonal(self):
         return self.planted["diagonal"]
@@ -147,15 +150,16 @@ class WindowSize(OnLogits):
 
     def prepare(self):
         self.require(self.keywords.get("window", 0) > 1)
-        self.keywords["window"] += self.pick([-1, 1])
-        self.planted = {"window": self.keywords["window"]}
+        self.keywords["window"] += self.offset()
+        self.require(self.keywords["window"] > 0)
+        self.planted |= {"window": self.keywords["window"]}
 
 
 class PaddingInSum(OnLogits):
     id = "padding-in-sum"
 
     def prepare(self):
-        self.planted = {"lanes": -self.length % self.pick([4, 8, 16, 32, 64])}
+        self.planted |= {"lanes": -self.length % self.width()}
         self.require(self.planted["lanes"])
 
     def total(self, terms, peak):
@@ -166,7 +170,7 @@ class TailLeftOut(Kernel):
     id = "tail-dropped"
 
     def prepare(self):
-        self.planted = {"entries": self.length % self.pick([4, 8, 16, 32, 64])}
+        self.planted |= {"entries": self.length % self.width()}
         self.require(0 < self.planted["entries"] < self.length)
         self.body = self.positions() < self.length - self.planted["entries"]
 
@@ -175,26 +179,30 @@ class TailLeftOut(Kernel):
 
 
 class TailUnwritten(TailLeftOut):
+    def prepare(self):
+        TailLeftOut.prepare(self)
+        self.stale = self.pick([0, np.nan])
+
     def add_up(self, terms):
-        return Kernel.add_up(self, terms)
+        return super(TailLeftOut, self).add_up(terms)
 
     def finish(self, result):
-        return np.where(self.body, result, self.pick([0, np.nan]))
+        return np.where(self.body, super().finish(result), self.stale)
 
 
 class TailSkipped(TailLeftOut):
     def finish(self, result):
-        return np.where(self.body, result, 0)
+        return np.where(self.body, super().finish(result), 0)
 
 
 class PermutedLayout(Kernel):
     id = "permuted-layout"
 
+    def prepare(self):
+        self.order = self.rng.permutation(len(self.shape))
+
     def finish(self, result):
-        rank = len(self.shape)
-        self.require(rank > 1)
-        orders = [range(rank)[::-1], (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))]
-        return result.transpose(self.pick(orders)).reshape(self.shape)
+        return super().finish(result).transpose(self.order).reshape(self.shape)
 
 
 class StorageOrder(Forward):
@@ -217,30 +225,39 @@ class LogOfSoftmax(Forward):
 class ClippedLogits(Forward):
     id, wants = "clipped-logits", ("wide rows",)
 
+    def prepare(self):
+        self.floor = self.work(-self.rng.uniform(10, 80))
+
     def shifted(self, z, peak):
-        self.planted = {"floor": self.pick([-64.0, -50.0, -20.0])}
-        return np.where(self.kept(), np.maximum(z - peak, self.planted["floor"]), -np.inf)
+        return np.where(self.kept(), np.maximum(super().shifted(z, peak), self.floor), -np.inf)
 
 
 class UnwrittenRows(Kernel):
     id = "unwritten-rows"
 
+    def prepare(self):
+        count = self.case.x.size // self.length
+        self.require(count > 2 and self.length > 3)
+        self.first = int(self.rng.integers(1, count - 1))
+        self.junk = self.pick([0, 0, np.nan, self.rng.normal(0, 100, self.case.x.size)])
+
     def finish(self, result):
         last = tuple(range(-len(self.axes), 0))
-        rows = np.moveaxis(result, self.axes, last).copy()
+        rows = np.moveaxis(super().finish(result), self.axes, last).copy()
         flat = rows.reshape(-1, self.length)
-        self.require(len(flat) > 2 and self.length > 3)
-        first = int(self.rng.integers(1, len(flat) - 1))
-        flat[first:] = self.pick([0, 0, np.nan, self.rng.normal(0, 100, flat[first:].shape)])
+        flat[self.first :] = np.resize(self.junk, flat[self.first :].shape)
         return np.moveaxis(rows, last, self.axes)
 
 
 class NarrowAccumulator(Forward):
     id, wants = "narrow-accumulator", ("long rows",)
 
+    def prepare(self):
+        self.narrow, self.lanes = HALVES[self.pick(HALVES)], self.pick([1, 1, self.width()])
+
     def add_up(self, terms):
         self.require(len(self.axes) == 1)
-        narrow, lanes = HALVES[self.pick(HALVES)], self.pick([1, 1, 8, 16])
+        narrow, lanes = self.narrow, self.lanes
         terms = np.moveaxis(terms, self.axes[0], 0).astype(narrow)
         sums = np.stack([np.cumsum(terms[lane::lanes], 0, narrow)[-1] for lane in range(min(lanes, len(terms)))])
         return np.expand_dims(self.load(np.cumsum(sums, 0, narrow)[-1]), self.axes)
@@ -258,40 +275,41 @@ class RoundedInput(Kernel):
 class RoundedOutput(Kernel):
     id = "low-precision"
 
+    def prepare(self):
+        self.half = HALVES[self.pick(HALVES)]
+
     def finish(self, result):
-        return result.astype(HALVES[self.pick(HALVES)]).astype(self.work)
+        return super().finish(result).astype(self.half).astype(self.work)
 
 
 class ShiftedInHalf(OnLogits):
     id = "low-precision"
 
+    prepare = RoundedOutput.prepare
+
     def shifted(self, z, peak):
-        return self.load((z - peak).astype(HALVES[self.pick(HALVES)]))
-
-
-class UnroundedInput(Forward):
-    id = "unrounded-input"
-
-    def prepare(self):
-        x = self.case.x
-        self.require(x.dtype.itemsize == 2)
-        step = np.nan_to_num(np.abs(self.load(np.nextafter(x, np.zeros_like(x))) - self.load(x)), posinf=0.0)
-        self.case = self.case._replace(x=self.load(x) + self.load(self.rng.uniform(-0.5, 0.5, x.shape)) * step)
+        return self.load(super().shifted(z, peak).astype(self.half))
 
 
 class AppliedTwice(Forward):
     id = "applied-twice"
 
-    def forward(self):
+    def prepare(self):
         self.require(not self.logarithm and "sinks" not in self.keywords)
-        return self.normalised(self.pick([self.filled, np.asarray])(super().forward()), False)
+        self.between = self.pick([self.filled, np.asarray])
+
+    def forward(self):
+        return self.normalised(self.between(super().forward()), False)
 
 
 class NotApplied(Forward):
     id = "not-applied"
 
+    def prepare(self):
+        self.stage = self.pick(range(3))
+
     def forward(self):
-        return self.pick([self.load(self.case.x), self.logits(), self.filled(self.logits())])
+        return [self.load(self.case.x), self.logits(), self.filled(self.logits())][self.stage]
 
 
 class WrongOp(Forward):
@@ -306,8 +324,7 @@ class WrongScale(Kernel):
 
     def prepare(self):
         scale = self.keywords.get("scale", 1.0)
-        wrong = {1.0, scale * scale, scale / 8, scale / math.sqrt(80), scale * math.log2(math.e), scale * math.log(2)}
-        self.keywords["scale"] = self.pick(sorted((wrong | {scale * self.rng.uniform(0.3, 3)}) - {scale}))
+        self.keywords["scale"] = scale * self.log_uniform(0.1, 10)
 
 
 class Softcap(OnLogits):
@@ -315,7 +332,7 @@ class Softcap(OnLogits):
 
     def prepare(self):
         self.require("softcap" not in self.keywords)
-        self.keywords["softcap"] = self.pick([10.0, 30.0, 50.0])
+        self.keywords["softcap"] = self.log_uniform(3, 100)
 
 
 class Sink(OnLogits):
@@ -330,11 +347,14 @@ class Sink(OnLogits):
 class Quantised(Forward):
     id = "quantised"
 
-    def finish(self, result):
+    def prepare(self):
         self.require(not self.logarithm and self.length > 2)
-        levels = self.pick([127, 255, 256, 256])
-        steps = self.pick([np.round, np.floor])(result * levels)
-        return (steps % 256 if self.pick([True, False]) else np.minimum(steps, 255)) / levels
+        self.levels, self.rounding = self.pick([256, int(self.log_uniform(50, 5000))]), self.pick([np.round, np.floor])
+        self.wraps = self.levels == 256 and self.pick([True, False])
+
+    def finish(self, result):
+        steps = self.rounding(super().finish(result) * self.levels)
+        return (steps % 256 if self.wraps else steps) / self.levels
 
 
 class GradPassedThrough(Backward):

@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -75,12 +76,21 @@ def _provoking(rng, x, axes, keywords, wants):
         "extreme rows": [95, 200, 800],
         "rows above 11": [12, 20],
         "negative rows": [-120, -300, -900],
-        "rows near the fill": [-10000],
+        "huge rows": [1e3, 1e4, 1e5],
     }
     for want in sorted(offsets.keys() & set(wants)):
         x = x + some * pick(rng, offsets[want]) / keywords.get("scale", 1) * keywords.get("temperature", 1)
     if "empty rows" in wants and "mask" in keywords:
         keywords["mask"] = keywords["mask"] & ~some
+    position = np.arange(x.shape[axes[0]]).reshape([-1 if axis in axes else 1 for axis in range(x.ndim)])
+    if "a high last entry" in wants:
+        x = x + some * (position == position.max()) * 150 / keywords.get("scale", 1) * keywords.get("temperature", 1)
+    if "high dropped entries" in wants and "mask" in keywords:
+        x = x + some * ~keywords["mask"] * 150 / keywords.get("scale", 1) * keywords.get("temperature", 1)
+    if "left padding" in wants:
+        keywords["mask"] = position >= rng.integers(0, position.size, rows)
+    if "NaN" in wants:
+        x = np.where(some & (position == rng.integers(position.size, size=rows)), np.nan, x)
     if "window" in wants and keywords.get("causal"):
         keywords["window"] = int(rng.integers(2, max(3, x.shape[-1] // 2)))
     return x * pick(rng, [10, 30]) if "wide rows" in wants else x
@@ -104,19 +114,57 @@ def check(case, observed, **more):
     return sk.check(case.x, observed, **keywords)
 
 
-def failing_example(fault, seed):
-    """A problem on which the fault makes the check fail: the faulty kernel, the problem, its result and the verdict."""
-    rng = np.random.default_rng([seed, *fault.__name__.encode()])
-    for _ in range(ATTEMPTS):
-        case = random_problem(rng, fault.wants)
-        kernel = fault(case, rng)
+class Example(NamedTuple):
+    kernel: Kernel
+    case: Case
+    observed: np.ndarray
+    verdict: sk.Verdict
+
+
+def planted_example(faults, seed, rounded=False):
+    """A problem whose result each of the faults changes, whether or not `check` notices. None if they never do.
+
+    `rounded` results are rounded to bf16 and saved as f32.
+    """
+    rng = np.random.default_rng([seed, *"".join(fault.__name__ for fault in faults).encode()])
+    for _ in range(ATTEMPTS // len(faults) ** 3):
+        case = random_problem(rng, sum((fault.wants for fault in faults), ()))
+        if rounded and case.x.dtype != np.float32:
+            continue
+        seeds = dict(zip(faults, rng.integers(1 << 30, size=len(faults)), strict=True))
         try:
-            observed = kernel.run()
+            kernel, observed = _run(case, seeds, rounded)
+            fewer = [
+                _run(case, {one: own for one, own in seeds.items() if one != fault}, rounded)[1] for fault in faults
+            ]
         except NotApplicable:
             continue
-        if not (verdict := check(case, observed)).passed:
-            return kernel, case, observed, verdict
-    raise AssertionError(f"{fault.__name__} never made the check fail")
+        # Of two faults, each must show beyond rounding. One alone need only change a value.
+        if not any(sk.diff(other, observed) if len(faults) > 1 else _is_same(other, observed) for other in fewer):
+            return Example(kernel, case, observed, check(case, observed))
+    return None
+
+
+def _is_same(first, second):
+    """But for the last bit, which any change of arithmetic may move."""
+    with np.errstate(all="ignore"):
+        return np.allclose(first.astype(float), second.astype(float), 2 * ml_dtypes.finfo(first.dtype).eps, 0, True)
+
+
+def _run(case, seeds, rounded):
+    """The kernel that makes all these mistakes, each with its own random parameters, and its result."""
+
+    def prepare(self):
+        for fault, seed in seeds.items():
+            self.rng = np.random.default_rng(seed)
+            fault.prepare(self)
+
+    try:
+        kernel = type("Faulty", tuple(seeds) or (Kernel,), {"prepare": prepare})(case, None)
+    except TypeError:  # one fault is a kind of the other
+        raise NotApplicable from None
+    observed = kernel.run()
+    return kernel, observed.astype(ml_dtypes.bfloat16).astype(np.float32) if rounded else observed
 
 
 class Corruption(Kernel):

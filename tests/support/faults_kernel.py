@@ -27,6 +27,16 @@ class Kernel:
         self.require(choices)
         return choices[self.rng.integers(len(choices))]
 
+    def log_uniform(self, low, high):
+        return float(np.exp(self.rng.uniform(np.log(low), np.log(high))))
+
+    def width(self):
+        """Of a vector or a tile: not only a power of two."""
+        return int(self.rng.integers(3, 70))
+
+    def offset(self):
+        return self.pick([-1, 1]) * int(self.log_uniform(1, 8))
+
     def require(self, condition):
         if not condition:
             raise NotApplicable
@@ -88,6 +98,9 @@ class Kernel:
     def shifted(self, z, peak):
         return z - peak
 
+    def exp(self, shifted):
+        return np.exp(shifted)
+
     def add_up(self, terms):
         return terms.sum(self.axes, keepdims=True, dtype=np.float64).astype(self.work)
 
@@ -98,7 +111,7 @@ class Kernel:
         peak = self.peak(z)
         peak = np.where(np.isneginf(peak), 0, peak)
         shifted = self.shifted(z, peak)
-        terms = np.exp(shifted)
+        terms = self.exp(shifted)
         total = self.total(terms, peak)
         result = shifted - np.log(total) if logarithm else terms / total
         return np.where(np.isneginf(z).all(self.axes, keepdims=True), self.empty(logarithm), result)

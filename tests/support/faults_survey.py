@@ -1,43 +1,74 @@
-"""Measures the diagnosis on planted faults: `python -m support.faults_survey FIRST_SEED COUNT`, from tests/."""
+"""Measures the diagnosis on planted faults. From tests/:
+
+python -m support.faults_survey single|rounded|pairs|damage FIRST_SEED COUNT [FAULT ...]
+"""
 
 import sys
 from collections import Counter
 
+import numpy as np
+
 from support.faults import FAULTS
-from support.faults_corpus import Corruption, check, failing_example
+from support.faults_corpus import Corruption, check, planted_example
+
+# Rounding to bf16 is itself one of these, and hides the others.
+OF_PRECISION = ("low-precision", "quantised")
 
 
-def outcome_of(fault, seed):
-    """One of right, listed (but not first), none and wrong, with what else is amiss and a description."""
-    kernel, case, observed, verdict = failing_example(fault, seed)
-    ids = [cause.id for cause in verdict.causes]
-    first = ids[0] if ids else None
-    outcome = "right" if first == fault.id else "listed" if fault.id in ids else "wrong" if ids else "none"
-    flaws = []
-    for cause in verdict.causes:
-        if cause.accept_with:
-            flaws.append("accepted" if check(case, observed, **cause.accept_with).passed else "not accepted")
-    if outcome == "right" and not kernel.planted.items() <= (verdict.causes[0].parameters if ids else {}).items():
+def outcome_of(faults, example, rounded):
+    """One of right, listed (but not first), none, wrong and missed; for a pair also half. Then what else is amiss."""
+    kernel, case, observed, verdict = example
+    causes = [cause for cause in verdict.causes if not (rounded and cause.id == "low-precision")]
+    wanted, listed = {fault.id for fault in faults} - {None}, {cause.id for cause in causes}
+    leading = {cause.id for cause in causes[:1] + [cause for cause in causes if cause.also]}
+    outcome = (
+        "right" if leading == wanted else "listed" if wanted and wanted <= listed else "wrong" if listed else "none"
+    )
+    if leading and leading < wanted:
+        outcome = "half"
+    # At its own precision, the rounded result is right.
+    if verdict.passed or (rounded and verdict.precision != "bf16" and verdict.causes and not causes):
+        outcome = "missed"
+    flaws = [
+        "accepted" if check(case, observed, **cause.accept_with).passed else "not accepted"
+        for cause in verdict.causes
+        if cause.accept_with
+    ]
+    if (
+        outcome == "right"
+        and len(faults) == 1
+        and causes
+        and not kernel.planted.items() <= causes[0].parameters.items()
+    ):
         flaws.append("other parameters")
-    told = [(cause.id, cause.summary, cause.accept_with) for cause in verdict.causes]
-    return outcome, flaws, f"{fault.__name__} {seed} {getattr(kernel, 'way', kernel.planted)} {case}: {told}"
+    return outcome, flaws
 
 
-def survey(faults, seeds, report=lambda line: None):
+def draws(kind, seeds, faults):
+    for seed in seeds:
+        if kind == "pairs":
+            first, second = np.random.default_rng(seed).choice(faults, 2, replace=False)
+            yield from [((first, second), seed)] * (first.id != second.id)
+        elif kind == "damage":
+            yield (Corruption,), seed
+        else:
+            yield from (((one,), seed) for one in faults if kind == "single" or one.id not in OF_PRECISION)
+
+
+def survey(kind, seeds, faults=FAULTS, report=lambda line: None):
     counts = Counter()
-    for fault in faults:
-        for seed in seeds:
-            outcome, flaws, description = outcome_of(fault, seed)
+    for chosen, seed in draws(kind, seeds, faults):
+        if example := planted_example(chosen, seed, kind == "rounded"):
+            outcome, flaws = outcome_of(chosen, example, kind == "rounded")
             counts.update(["all", outcome, *flaws])
-            if outcome != "right" or set(flaws) - {"accepted"}:
-                report(f"{outcome} {flaws} {description}")
+            if outcome != "right" or "not accepted" in flaws:
+                told = [(cause.id, cause.summary) for cause in example.verdict.causes]
+                names = "+".join(fault.__name__ for fault in chosen)
+                report(f"{outcome} {names} {seed} {flaws} {example.kernel.planted} {example.case}: {told}")
     return counts
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
-    names = sys.argv[3:]
+    kind, first, count, *names = sys.argv[1:]
     chosen = [fault for fault in FAULTS if not names or fault.__name__ in names]
-    print("planted faults:", dict(survey(chosen, range(first, first + count), print)))
-    if not names or "Corruption" in names:
-        print("random corruption:", dict(survey([Corruption], range(10 * first, 10 * (first + count)), print)))
+    print(dict(survey(kind, range(int(first), int(first) + int(count)), chosen, print)))

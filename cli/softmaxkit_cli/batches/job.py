@@ -107,12 +107,13 @@ class _Tally:
         if self.junit_cases:
             self.junit_cases.write(junit.case_for(record))
         if EXIT_STATUS[record["status"]]:
-            cause, message = reason_for(record)
+            cause, message, case, fix = reason_for(record)
             key = cause
             if cause == "error":
                 listed = message in self.groups or self.counts["error"] <= ERRORS_APART
                 key, cause = (message, cause) if listed else ("other errors",) * 2
-            group = self.groups.setdefault(key, {"cause": cause, "jobs": 0, "lines": [], "first": message})
+            first = {"first": message, "case": case or None, "fix": fix or None}
+            group = self.groups.setdefault(key, {"cause": cause, "jobs": 0, "lines": []} | first)
             group["jobs"] += 1
             if len(group["lines"]) < LINES_LISTED:
                 group["lines"].append(record["line"])

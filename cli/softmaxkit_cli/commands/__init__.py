@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 import softmaxkit
 from softmaxkit_cli import PROGRAM
@@ -52,19 +52,34 @@ class _Command(TyperCommand):
                 raise CommandError(f"{option.opts[0]} is given {count} times; give it once{several}")
         return super().parse_args(ctx, args)
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """In their groups. Typer has those only in its boxed help, which splits words on a narrow terminal."""
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            usual = "Arguments" if isinstance(parameter, TyperArgument) else "Options"
+            if row := parameter.get_help_record(ctx):
+                row = (str(parameter.metavar), parameter.help or "") if isinstance(parameter, TyperArgument) else row
+                groups.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(row)
+        for title, rows in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=20)
+
 
 def _epilog(examples: Sequence[str]) -> str:
-    return "\n\n".join(["Examples:", *examples])
+    return "\n".join(["\b", "Examples:", *examples])  # the first line keeps the others from being wrapped
 
 
 @cache
 def build(names: tuple[str, ...] = NAMES) -> Any:
     """The command line with just these commands: each one costs milliseconds to build."""
-    app = typer.Typer(add_completion=names == NAMES, context_settings={"help_option_names": ["-h", "--help"]})
+    app = typer.Typer(
+        add_completion=names == NAMES, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+    )
     app.callback(epilog=_epilog(EXAMPLES))(_options)
     for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
-        app.command(name, cls=_Command, epilog=_epilog(module.EXAMPLES))(module.command)
+        summary = module.command.__doc__.splitlines()[0]
+        app.command(name, cls=_Command, short_help=summary, epilog=_epilog(module.EXAMPLES))(module.command)
     return typer.main.get_command(app)
 
 

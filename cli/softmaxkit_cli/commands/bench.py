@@ -56,6 +56,8 @@ def command(
         != 1
     ):
         raise CommandError("say what to time: one of a tensor, --shape, --suite, --series, --gpu-suite or --random")
+    if series and (backward or problem or dtype):
+        raise CommandError("--series times its own f32 calls; to choose the problem, use --shape instead")
     if dtype and shape is None:
         raise CommandError("--dtype goes with --shape; to read a file as another type, add @ and the type to its name")
     cases = random_cases(random, seed) if random else _grid(only) if suite or only else []
@@ -63,7 +65,7 @@ def command(
         cases, backend = list(GPU_SUITES[gpu_suite]), backend or "cuda"
     if series and backend:
         raise CommandError("--series times native beside PyTorch; leave out --backend")
-    if (cases or series) and (backward or problem):
+    if cases and (backward or problem):
         raise CommandError("the cases of a suite and of --random have their own options; to choose some, use --shape")
     lengths = None if shape is None else flags.integers("--shape", shape.replace("x", ","))
     if lengths and min(lengths) < 1:

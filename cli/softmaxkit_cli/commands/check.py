@@ -33,6 +33,7 @@ def command(
     ] = None,
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
+    verbose: verify_flags.Verbose = False,
     as_json: flags.AsJson = False,
 ) -> CheckJob:
     """Say whether OBSERVED is right for X and, if not, why.
@@ -53,4 +54,5 @@ def command(
         repro=None if save_repro is None else names.resolve(context.obj, save_repro),
         limits=flags.limits(max_memory, threads),
         as_json=as_json,
+        verbose=verbose,
     )

@@ -34,6 +34,7 @@ def command(
     report: verify_flags.Report = None,
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
+    verbose: verify_flags.Verbose = False,
     as_json: flags.AsJson = False,
 ) -> DiffJob:
     """Compare two tensors, or two files or folders matched by name."""
@@ -48,4 +49,5 @@ def command(
         report=verify_flags.report_path(report, context.obj),
         limits=flags.limits(max_memory, threads),
         as_json=as_json,
+        verbose=verbose,
     )

@@ -33,9 +33,10 @@ def command(
     atol: verify_flags.Atol = None,
     threads: flags.Threads = None,
     max_memory: flags.MaxMemory = flags.DEFAULT_MEMORY,
+    verbose: verify_flags.Verbose = False,
     as_json: flags.AsJson = False,
 ) -> RunJob:
-    """Compute softmax or log-softmax, forward or backward, and time it."""
+    """Compute softmax, log-softmax or logsumexp, forward or backward, and time it."""
     target = None if output is None else names.parse(output, context.obj)
     if target:
         writing.check_target(target)
@@ -50,4 +51,5 @@ def command(
         check=Tolerance(compute, rtol, atol, request.options.empty_rows) if check else None,
         limits=flags.limits(max_memory, threads),
         as_json=as_json,
+        verbose=verbose,
     )

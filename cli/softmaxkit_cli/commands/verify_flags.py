@@ -17,7 +17,10 @@ ComputeFlag = Annotated[
 Rtol = Annotated[float | None, verdict("--rtol", "Replace the part of the bound that grows with the value.", "R")]
 Atol = Annotated[float | None, verdict("--atol", "Replace the bound's absolute part.", "A")]
 Rows = Annotated[str | None, verdict("--rows", "A mask of the rows to compare.", "TENSOR")]
-Report = Annotated[str | None, option("--report", "Also write a page with heat maps.", "FILE.html")]
+Verbose = Annotated[bool, option("--verbose -v", "Also print the statistics, and what was compared.")]
+Report = Annotated[
+    str | None, option("--report", "Also write a page with heat maps and a plot of the errors.", "FILE.html")
+]
 
 
 def report_path(text: str | None, base: Path) -> Path | None:

@@ -17,6 +17,7 @@ from softmaxkit_cli.records import Record, new_record
 class Job(ABC):
     command: ClassVar[str]
     as_json: bool = False
+    verbose: bool = False
 
     @property
     def reads(self) -> list[TensorName]:

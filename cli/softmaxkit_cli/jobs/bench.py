@@ -102,6 +102,7 @@ class BenchJob(Job):
                     if self.engines and self.subject and outcome.refusals and race is cpu:
                         raise BackendError(next(iter(outcome.refusals.values())))
                     cases.append(_describe_case(name, made, outcome))
+                    _note_stalls(files, cases[-1], threads)
         return self._record(threads, (cpu.versions if cpu else {}) | ({CUDA: gpu.version} if gpu else {}), cases)
 
     def _record(
@@ -145,6 +146,13 @@ class BenchJob(Job):
         if self.engines:
             raise BackendError(reason)
         files.note(reason)
+
+
+def _note_stalls(files: Files, case: Record, threads: int) -> None:
+    """Threads that spin while they wait for one another lose a whole time slice when a core is taken."""
+    for result in case["results"] if threads > 1 else ():
+        if result["median_seconds"] > 2e-3 and result["share_of_copy"] < 1e-3 and result["backend"] != "reference":
+            files.note(f"{result['backend']} seems to have waited for a busy core; time it again, or with --threads 1")
 
 
 def _describe_case(name: str, workload: Workload, outcome: Outcome) -> Record:

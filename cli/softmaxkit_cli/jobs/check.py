@@ -58,7 +58,7 @@ class CheckJob(Job):
             with gaps.sparing(pair.names["x"].name), naming(pair.names):
                 part = part_of(progress, done, len(pairs))
                 verdict = pair.check.verdict(self.limits, part, with_maps=page.wants_maps)
-                page.offer(len(tensors), verdict.passed, verdict.maps)
+                page.offer(len(tensors), verdict)
                 repro = repro or self._save_repro(files, pair.check, verdict)
                 tensors.append(pair.description | verdicts.fields_of(verdict))
         files.finish_reading()

@@ -56,8 +56,8 @@ class DiffJob(Job):
                 if difference is None:
                     files.note(f"{label} has no entries on either side")
                     continue
-                page.offer(len(tensors), difference.passed, difference.maps)
-                differences[label] = replace(difference, maps=None)
+                page.offer(len(tensors), difference)
+                differences[label] = replace(difference, maps=None, plots=())
                 tensors.append({"name": label} | fields | verdicts.fields_of(difference))
         files.finish_reading()
         self._note_slight_failures(files, tensors)

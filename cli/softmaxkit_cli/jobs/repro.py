@@ -26,7 +26,7 @@ def save(files: Files, folder: Path, check: Check, verdict: Verdict) -> Record:
     if folder.exists() and not folder.is_dir():
         raise CommandError(f"{folder} is not a folder; give --save-repro another name")
     folder.mkdir(parents=True, exist_ok=True)
-    ledger, found = Ledger(folder, "check"), reproduce(check, verdict.failing_rows)
+    ledger, found = Ledger(folder, "check"), reproduce(check.walk, verdict.failing_rows)
     tensors, script = _free_names(files, ledger)
     path = folder / tensors
     path.unlink(missing_ok=True)  # an earlier one may hold other operands
@@ -38,14 +38,14 @@ def save(files: Files, folder: Path, check: Check, verdict: Verdict) -> Record:
     ledger.adopt(tensors)
     lines = ["#!/bin/sh", f"# The rows that start at {', '.join(str(list(row)) for row in found.rows)}."]
     lines += [f"# In the whole tensor, the cause was {cause.id}: {cause.summary}." for cause in verdict.causes[:1]]
-    lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(tensors), found, check.tolerance)} "$@"', ""]
+    lines += ['cd "$(dirname "$0")" || exit 2', f'exec {_command(Path(tensors), found, check.walk.tolerance)} "$@"', ""]
     ledger.write(script, "\n".join(lines).encode())
     rows = [list(row) for row in found.rows]
     return {
         "folder": str(folder),
         "rows": rows,
         "script": str(folder / script),
-        "command": _command(path, found, check.tolerance),
+        "command": _command(path, found, check.walk.tolerance),
     }
 
 

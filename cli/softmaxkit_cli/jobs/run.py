@@ -147,6 +147,7 @@ class _Previewing:
         self.shape, self.dtype, _ = problem.operands["out"]
         across = [axis for axis in range(len(self.shape)) if axis not in problem.axes]
         self.axis = across[-1] if problem.per_row and across else problem.axes[-1]
+        self.dropped_axes = problem.axes if problem.per_row and not problem.options.keepdims else ()
         self.strides = compact_strides(self.shape, self.dtype.itemsize)
         self.target: Sink | None = stored and stored.reinterpreted(stored.dtype, self.shape)
         self.rows: list[Record] = []
@@ -159,4 +160,6 @@ class _Previewing:
             for number in range(min(PREVIEW_ROWS, rows[..., 0].size)):
                 index = [int(position) for position in np.unravel_index(number, rows.shape[:-1])]
                 entries = rows[tuple(index)][:PREVIEW_ENTRIES].astype(np.float64).tolist()
-                self.rows.append({"index": [*index[: self.axis], None, *index[self.axis :]], "values": entries})
+                whole = [*index[: self.axis], None, *index[self.axis :]]
+                shown = [at for axis, at in enumerate(whole) if axis not in self.dropped_axes]
+                self.rows.append({"index": shown, "values": entries})

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from softmaxkit.verify import wording
-from softmaxkit.verify.records import Comparison, Maps, Verdict
+from softmaxkit.verify.records import Comparison, Verdict
 from softmaxkit_cli.errors import flags_for
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.records import Record
 
 MOST_PICTURED = 8  # tensors on a page
 OF_COLLECTIONS = ("first_divergence", "only_in_a", "only_in_b")
-UNRECORDED = ("passed", "maps", "failing_rows", "tensors", *OF_COLLECTIONS)
+UNRECORDED = ("passed", "plots", "case", "maps", "failing_rows", "tensors", *OF_COLLECTIONS)
 
 
 def plain(value: Any) -> Any:
@@ -46,7 +46,7 @@ def overall(tensors: Sequence[Record]) -> Record:
         worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
         summary = f"All {len(tensors):,} tensors are within the allowance; the worst uses {worst:.1%} of it"
         summary += f"{shared_nans(tensors)}."
-    return {"status": leading["status"], "summary": summary, "causes": leading["causes"]}
+    return {"status": leading["status"], "summary": summary, "causes": leading["causes"], "pattern": leading["pattern"]}
 
 
 def shared_nans(tensors: Sequence[Record]) -> str:
@@ -58,23 +58,23 @@ class Page:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self._maps: dict[bool, dict[int, Maps]] = {False: {}, True: {}}  # by whether they pass
+        self._pictured: dict[bool, dict[int, Comparison]] = {False: {}, True: {}}  # by whether they pass
         if path:
             writing.require_writable(path)
 
     @property
     def wants_maps(self) -> bool:
-        return self.path is not None and len(self._maps[False]) < MOST_PICTURED
+        return self.path is not None and len(self._pictured[False]) < MOST_PICTURED
 
-    def offer(self, number: int, passed: bool, maps: Maps | None) -> None:
-        if maps and len(self._maps[passed]) < MOST_PICTURED:
-            self._maps[passed][number] = maps
+    def offer(self, number: int, comparison: Comparison) -> None:
+        if comparison.maps and len(self._pictured[comparison.passed]) < MOST_PICTURED:
+            self._pictured[comparison.passed][number] = comparison
 
     def write(self, command: str, record: Record, notes: list[str]) -> Record:
         if self.path:
             from softmaxkit_cli.reports.page import render
 
-            text = render(record | {"command": command, "notes": notes}, self._maps[False] or self._maps[True])
+            text = render(record | {"command": command, "notes": notes}, self._pictured[False] or self._pictured[True])
             with writing.replacing(self.path) as file:
                 file.write(text.encode())
         return record | {"report": self.path and str(self.path)}

@@ -3,7 +3,7 @@ from rich.text import Text
 
 from softmaxkit_cli.records import EXIT_STATUS, Record
 from softmaxkit_cli.reports.plain import duration
-from softmaxkit_cli.reports.terminal import table
+from softmaxkit_cli.reports.terminal import facts
 
 OUTCOMES = {"ok": "done", "pass": "passed", "fail": "failed", "error": "could not be done"}
 
@@ -14,10 +14,13 @@ def draw(record: Record, console: Console) -> None:
     verdict = (record["status"].upper(), "bold red" if EXIT_STATUS[record["status"]] else "bold green")
     jobs = f"{record['jobs']:,} job{'s' * (record['jobs'] > 1)}"
     console.print(Text.assemble(verdict, f"  {jobs} in {duration(record['seconds'])}: {counts}{reused}"))
-    rows = ((group["cause"], f"{group['jobs']:,}", _lines(group), group["first"]) for group in record["groups"])
     if record["groups"]:
-        console.print("", table(("cause", ">jobs", "lines", "the first"), rows))
+        console.print(facts(fact for group in record["groups"] for fact in _described(group)))
 
 
-def _lines(group: Record) -> str:
-    return ", ".join(map(str, group["lines"])) + (", ..." if group["jobs"] > len(group["lines"]) else "")
+def _described(group: Record) -> list[tuple[str, str]]:
+    lines = ", ".join(map(str, group["lines"])) + ", ..." * (group["jobs"] > len(group["lines"]))
+    many = group["jobs"] > 1
+    where = f"{group['jobs']:,} jobs, on lines {lines}" if many else f"line {lines}"
+    first = "the first: " * many + (f"{group['case']}: " if group["case"] else "") + group["first"]
+    return [("", ""), (group["cause"], where), ("", first), *[("", f"fix: {group['fix']}")] * bool(group["fix"])]

@@ -1,5 +1,9 @@
 """The terminal report of `check`, `diff` and `run --check`."""
 
+import sys
+import textwrap
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.text import Text
 
@@ -10,32 +14,57 @@ from softmaxkit_cli.reports.terminal import facts, table
 
 STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red"}
 BAR_CELLS = 30
+FEW_ENTRIES = 3
 GAP = ("", "")
 
 
 def draw(record: Record, console: Console) -> None:
     """With several tensors: a row for each, then the first that fails in full."""
-    tensors, status = record["tensors"], record["status"]
-    verdict = Text.assemble((status.upper(), STYLES[status]), "  ", printable(record["summary"]), "\n")
-    console.print(verdict, soft_wrap=not console.is_terminal)
+    tensors = record["tensors"]
+    headline(record, console)
     if len(tensors) > 1:
-        headings, lines = findings.overview(tensors)
-        styled = ([name, Text(result, STYLES[result.lower()]), *rest] for name, result, *rest in lines)
-        console.print(table(headings, styled))
+        overview(*findings.overview(tensors), console)
         tensors = [tensor for tensor in tensors if tensor["status"] == "fail"]
-    if len(record["tensors"]) > 1 and (tensors or any(findings.closing(record))):
-        console.print()
-    console.print(facts([*(_details(tensors[0], record, console) if tensors else []), *findings.closing(record)]))
-    if tensors and (worst := findings.worst_entries(tensors[0])):
-        console.print("", table(findings.WORST_HEADINGS, worst))
+    close(record, tensors[0] if tensors else None, console)
+
+
+def headline(record: Record, console: Console) -> None:
+    status = record["status"]
+    words = textwrap.fill(
+        f"{status.upper()}  {printable(record['summary'])}",
+        console.width if console.is_terminal else sys.maxsize,  # a script reads the verdict from the first line
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    console.print(Text.assemble((words[: len(status)], STYLES[status]), words[len(status) :]), soft_wrap=True)
+
+
+def overview(headings: Sequence[str], lines: Sequence[Sequence[str]], console: Console) -> None:
+    styled = ([Text(cell, STYLES[cell.lower()]) if cell in ("PASS", "FAIL") else cell for cell in one] for one in lines)
+    console.print("", table(headings, styled))
+
+
+def close(record: Record, tensor: Record | None, console: Console) -> None:
+    """What there is to say about one tensor, and then about the job."""
+    rows = [*(_details(tensor, record, console) if tensor else []), *findings.closing(record)]
+    if rows:
+        console.print("", facts(rows))
 
 
 def _details(tensor: Record, record: Record, console: Console) -> list[findings.Fact]:
+    own = [("result", tensor["summary"])] * (tensor["summary"] not in record["summary"])
+    worst = [
+        ("" if place else "worst", f"{at} is {observed}, not {expected}")
+        for place, (at, expected, observed, _) in enumerate(findings.worst_entries(tensor))
+        if record["verbose"] or place < FEW_ENTRIES
+    ]
+    brief = [*own, *findings.diagnosis(tensor, record["verbose"]), *worst, *findings.remarks(tensor)]
+    if not record["verbose"]:
+        return brief
     full = "#" if console.options.ascii_only else "█"
     bars = [
-        (label, f"{part:6.1%} {full * max(part > 0, round(part * BAR_CELLS))}")
+        (label, f"{part:.1%} {full * max(part > 0, round(part * BAR_CELLS))}")
         for label, part in findings.histogram(tensor)
     ]
-    own = [("result", tensor["summary"])] * (tensor["summary"] not in record["summary"])
-    groups = ([*own, *findings.causes(tensor)], [*findings.statistics(tensor), *bars], findings.identity(tensor))
+    groups = (brief, [*findings.statistics(tensor), *bars], findings.identity(tensor))
     return [fact for group in groups if group for fact in (GAP, *group)][1:]

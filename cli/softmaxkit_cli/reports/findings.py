@@ -4,7 +4,8 @@ import math
 import shlex
 from collections.abc import Iterator
 
-from softmaxkit.verify.wording import counted, times
+from softmaxkit.verify.records import Positions, spelt
+from softmaxkit.verify.wording import contrasted, counted, times
 from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports.plain import computation
 
@@ -12,6 +13,7 @@ Fact = tuple[str, str]
 OPERANDS = {"dy": "gradient", "add_to": "added to"}
 UNEXPECTED = {"nan": "NaN", "infinity": "infinite", "finite": "finite where NaN or inf is right", "zero": "zero"}
 WORST_HEADINGS = ("worst entries", ">expected", ">observed", ">allowance used")
+PERCENTILES = {"p50": "median", "p90": "90% within", "p99": "99% within", "max": "at most"}
 MOST_NAMED = 10
 
 
@@ -21,6 +23,14 @@ def share(value: float) -> str:
 
 def label(tensor: Record) -> str:
     return str(tensor["name"] or tensor.get("input", '""'))
+
+
+def subject(record: Record) -> str:
+    """What a page is about."""
+    if "b" in record:
+        return f"{record['b']} against {record['a']}"
+    first, *others = record["tensors"]
+    return str(record.get("model") or first["observed"] + f" and {len(others):,} more" * bool(others))
 
 
 def inputs(tensor: Record) -> list[Fact]:
@@ -40,31 +50,30 @@ def identity(tensor: Record) -> list[Fact]:
     ]
 
 
-def causes(tensor: Record) -> Iterator[Fact]:
-    for cause in tensor.get("causes", ()):
-        yield "cause", f"{cause['id']}: {cause['summary']}"
-        yield "fix", cause["fix"]
-        if cause["accept_with"]:
+def diagnosis(tensor: Record, in_full: bool) -> Iterator[Fact]:
+    """The causes or, for want of one, the pattern; then where it fails."""
+    causes, pattern = tensor.get("causes", ()), tensor["pattern"]
+    for place, cause in enumerate(causes):
+        is_alternative = place and not cause["also"]
+        yield "or" if is_alternative else "and" if place else "cause", f"{cause['id']}: {cause['summary']}"
+        if in_full or not is_alternative:
+            yield "fix", cause["fix"]
+        if cause["accept_with"] and not cause["also"] and (in_full or not is_alternative):
             yield "accept with", shlex.join(cause["accept_with"])
-    if (
-        tensor["status"] == "fail"
-        and tensor["errors"]
-        and tensor["errors"]["failing_rows"]
-        and not tensor.get("causes")
-    ):
-        if "causes" in tensor:
-            yield "cause", "no known cause"
-        yield "errors lie at", "; ".join(map(_cluster, tensor["errors"]["clusters"])) or "the only row"
+    if pattern and (in_full or not causes):
+        yield "pattern", f"{pattern['kind']}: {pattern['summary']}"
+    if pattern and not causes:
+        yield "look at", pattern["look_at"]
+    if pattern and pattern["where"]:
+        yield "where", spelt([Positions(**one) for one in pattern["where"]])
 
 
-def _cluster(cluster: Record) -> str:
-    axis, first, last, length = (cluster[key] for key in ("axis", "first", "last", "length"))
-    if cluster["fraction"] == 1:
-        return f"axis {axis}: all"
-    if first == last:
-        return f"axis {axis}: only {first}"
-    solid = cluster["fraction"] * length >= last - first + 0.5
-    return f"axis {axis}: {first} to {last}" + ("" if solid else f" ({100 * cluster['fraction']:.2g}% of {length:,})")
+def remarks(tensor: Record) -> Iterator[Fact]:
+    """What belongs in even the shortest report."""
+    yield from _distributions(tensor.get("distributions"))
+    yield from (("note", note) for note in tensor["notes"])
+    if tensor["status"] == "pass" and tensor.get("unexercised"):
+        yield "not exercised", "; ".join(tensor["unexercised"])
 
 
 def statistics(tensor: Record) -> Iterator[Fact]:
@@ -72,27 +81,35 @@ def statistics(tensor: Record) -> Iterator[Fact]:
         return
     if tensor.get("rule"):
         yield "rule", tensor["rule"]
-    worst = f"{share(errors['worst_share'])} of the" if errors["worst_share"] < math.inf else "beyond any"
-    yield "worst error", f"{worst} allowance; largest {errors['largest_error']:.3g}"
+    worst = (
+        f"{share(errors['worst_share'])}{' of' * (errors['worst_share'] <= 1)} the"
+        if errors["worst_share"] < math.inf
+        else "beyond any"
+    )
+    yield "worst error", f"{worst} allowance"
+    yield "furthest apart", f"by {errors['largest_error']:.3g}"
     rows = f"{errors['failing_rows']:,} of {counted(errors['rows'], 'row')}"
     yield "failing", f"{rows}, {errors['failing_entries']:,} of {counted(errors['entries'], 'entry')}"
     if kinds := [f"{count:,} {UNEXPECTED[kind]}" for kind, count in errors["unexpected"].items() if count]:
         yield "of those", ", ".join(kinds)
     if errors["skipped_rows"]:
         yield "left out", counted(errors["skipped_rows"], "row")
-    yield "ULP error", _percentiles(errors["ulps"])
-    yield "relative", _percentiles(errors["relative"])
-    yield from _distributions(tensor["distributions"]) if "a" in tensor else _rows(tensor)
+    yield "error in ULPs", _percentiles(errors["ulps"])
+    yield "relative error", _percentiles(errors["relative"])
+    if distributions := tensor.get("distributions"):
+        yield "KL", _percentiles(distributions["kl"])
+        yield "mass moved", _percentiles(distributions["total_variation"])
+    if "a" not in tensor:
+        yield from _rows(tensor)
 
 
 def _percentiles(values: Record) -> str:
-    return ", ".join(f"{name} {value:.3g}" for name, value in values.items())
+    return ", ".join(f"{PERCENTILES[name]} {value:.3g}" for name, value in values.items())
 
 
 def _distributions(found: Record | None) -> Iterator[Fact]:
     if found:
-        yield "KL", _percentiles(found["kl"])
-        yield "variation", _percentiles(found["total_variation"])
+        yield "KL", f"median {found['kl']['p50']:.3g}, at most {found['kl']['max']:.3g}"
         yield "agreement", f"top-1 {found['top_1']:.2%}, top-{found['k']} {found['top_k']:.2%}"
 
 
@@ -110,14 +127,12 @@ def _rows(tensor: Record) -> Iterator[Fact]:
         )
     if tensor["nan_rows"]:
         yield "NaN rows", f"{tensor['nan_rows']:,}, from NaN or +inf in the input"
-    if tensor["status"] == "pass" and tensor["unexercised"]:
-        yield "not exercised", "; ".join(tensor["unexercised"])
 
 
 def worst_entries(tensor: Record) -> list[list[str]]:
     spots = tensor["errors"]["worst"] if tensor["errors"] and tensor["status"] == "fail" else []
     shown = [spot for spot in spots if spot["share"] > 1] or spots
-    return [[str(one["at"]), f"{one['expected']:.8g}", f"{one['observed']:.8g}", share(one["share"])] for one in shown]
+    return [[str(one["at"]), *contrasted(one["expected"], one["observed"]), share(one["share"])] for one in shown]
 
 
 def histogram(tensor: Record) -> list[tuple[str, float]]:
@@ -132,29 +147,32 @@ def histogram(tensor: Record) -> list[tuple[str, float]]:
 
 def overview(tensors: list[Record]) -> tuple[list[str], list[list[str]]]:
     """The headings of a table with a row for each tensor, and those rows."""
-    last = "cause" if "causes" in tensors[0] else ">max KL" if any(one["distributions"] for one in tensors) else "shape"
-    return ["tensor", "result", ">allowance", ">max error", ">failing", last], [_line(one, last) for one in tensors]
-
-
-def _line(tensor: Record, last: str) -> list[str]:
-    errors, start = tensor["errors"], [label(tensor), tensor["status"].upper()]
-    if not errors:
-        return [*start, "", "", "transposed" if tensor["transpose"] else "shape", ""]
-    if last == "cause":
-        ending = tensor["causes"][0]["id"] if tensor["causes"] else ""
-    else:
-        ending = (
-            str(tensor["a"]["shape"]).replace(" ", "")
-            if last == "shape"
-            else f"{tensor['distributions']['kl']['max']:.3g}"
-        )
-    return [
-        *start,
-        share(errors["worst_share"]),
-        f"{errors['largest_error']:.3g}",
-        f"{errors['failing_entries']:,}",
-        ending,
+    by_kl = any(one.get("distributions") for one in tensors)
+    headings = [
+        "tensor",
+        "result",
+        ">allowance",
+        *[">worst KL"] * by_kl,
+        "cause" if "causes" in tensors[0] else "pattern",
     ]
+    return headings, [[label(one), *outcome(one), *[_worst_kl(one)] * by_kl, finding(one)] for one in tensors]
+
+
+def outcome(tensor: Record) -> list[str]:
+    return [tensor["status"].upper(), share(tensor["errors"]["worst_share"]) if tensor["errors"] else ""]
+
+
+def _worst_kl(tensor: Record) -> str:
+    return f"{tensor['distributions']['kl']['max']:.3g}" if tensor.get("distributions") else ""
+
+
+def finding(tensor: Record) -> str:
+    """The cause or else the pattern, in a word."""
+    if not tensor["errors"]:
+        return "transposed" if tensor["transpose"] else "shape"
+    return str(
+        tensor["causes"][0]["id"] if tensor.get("causes") else tensor["pattern"]["kind"] if tensor["pattern"] else ""
+    )
 
 
 def notes(record: Record) -> list[Fact]:

@@ -20,12 +20,23 @@ DECADES = 8  # that a logarithmic scale spans at most
 SHARE_DECADES = 4
 
 
+class Scale(NamedTuple):
+    stops: Colours  # of a CSS gradient
+    marks: tuple[str, str, str]  # at its start, middle and end
+    is_split: bool = False  # its halves are the passing and the failing colours
+
+
 class Picture(NamedTuple):
     title: str
     address: str  # a data URL
-    scale: Colours
-    low: str
-    high: str
+    scale: Scale
+
+
+SHARES = Scale(
+    (PASSING[0], f"{PASSING[1]} 50%", f"{FAILING[0]} 50%", *FAILING[1:]),
+    ("0", "passes | 1 | fails", f"{10**SHARE_DECADES:,}"),
+    is_split=True,
+)
 
 
 def pictures(maps: Maps, titles: tuple[str, str]) -> list[Picture]:
@@ -36,12 +47,14 @@ def pictures(maps: Maps, titles: tuple[str, str]) -> list[Picture]:
     low, high = (shown.min(), shown.max()) if shown.size else (0.0, 0.0)
     if logarithmic:
         low = max(shown[shown > 0].min(), high / 10**DECADES)
-    ends = f"{low:.3g}", f"{high:.3g}" + " (log)" * logarithmic
+    scale = Scale(VALUES, (f"{low:.3g}", "logarithmic" * logarithmic, f"{high:.3g}"))
     drawn = [_values(values, low, high, logarithmic) for values in (maps.expected, maps.observed)]
-    error = Picture(
-        "error / allowance", _png(_shares(maps.share)), PASSING + FAILING, "0", f"1e{SHARE_DECADES} (red fails)"
-    )
-    return [*(Picture(title, _png(pixels), VALUES, *ends) for title, pixels in zip(titles, drawn, strict=True)), error]
+    values = [Picture(title, _png(pixels), scale) for title, pixels in zip(titles, drawn, strict=True)]
+    return [*values, of_shares("error, in allowances", maps.share)]
+
+
+def of_shares(title: str, shares: Array) -> Picture:
+    return Picture(title, _png(_shares(shares)), SHARES)
 
 
 def _values(values: Array, low: float, high: float, logarithmic: bool) -> Array:

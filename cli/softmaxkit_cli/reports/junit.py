@@ -15,9 +15,12 @@ def case_for(record: Record) -> bytes:
     name, seconds = printable(f"line {record['line']}: {record['job']}"), f"{record['seconds']:.4f}"
     case = ElementTree.Element("testcase", name=name, classname=f"softmaxkit.{record['command']}", time=seconds)
     if record["status"] in ELEMENTS:
-        kind, message = reason_for(record)
-        element = ElementTree.SubElement(case, ELEMENTS[record["status"]], type=kind, message=printable(message))
-        element.text = "\n".join(map(printable, [record.get("summary") or message, *record["notes"]]))
+        kind, message, tensor, fix = reason_for(record)
+        headline = printable(f"{tensor}: " * bool(tensor) + message + f". Fix: {fix}" * bool(fix))
+        element = ElementTree.SubElement(case, ELEMENTS[record["status"]], type=kind, message=headline)
+        element.text = "\n".join(
+            map(printable, [record.get("summary") or message, *[fix] * bool(fix), *record["notes"]])
+        )
     return bytes(ElementTree.tostring(case, "utf-8")) + b"\n"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from typing import NamedTuple
 
 from softmaxkit_cli.records import Record
 
@@ -43,10 +44,27 @@ def computation(tensor: Record) -> str:
     return ", ".join(words)
 
 
-def reason_for(record: Record) -> tuple[str, str]:
-    """Why a job didn't pass: a label to group by, and a sentence."""
+class Reason(NamedTuple):
+    """Why a job didn't pass."""
+
+    label: str  # to group by
+    message: str
+    case: str = ""  # the tensor that fails first
+    fix: str = ""
+
+
+def reason_for(record: Record) -> Reason:
     if record["error"]:
-        return "error", record["error"]
-    if record.get("causes"):
-        return record["causes"][0]["id"], record["causes"][0]["summary"]
-    return "no known cause" if "causes" in record else "mismatch", record.get("summary") or "the result is wrong"
+        return Reason("error", record["error"])
+    tensor: Record = next((one for one in record.get("tensors", ()) if one.get("status") == "fail"), {})
+    case = (
+        tensor["b"]["tensor"]
+        if "b" in tensor
+        else tensor.get("input" if record["command"] == "run" else "observed", "")
+    )
+    if causes := record.get("causes"):
+        return Reason(causes[0]["id"], causes[0]["summary"], case, causes[0]["fix"])
+    label = "no known cause" if "causes" in record else "mismatch"
+    if pattern := tensor.get("pattern"):
+        return Reason(label, f"{pattern['kind']}: {pattern['summary']}", case, f"Look at {pattern['look_at']}.")
+    return Reason(label, record.get("summary") or "the result is wrong", case)

@@ -1,8 +1,12 @@
-"""The one sentence that a comparison leads with, without its full stop."""
+"""The sentences that a comparison leads with, and their clauses."""
 
 import math
+from collections.abc import Sequence
 
-from softmaxkit.verify.records import Errors
+from softmaxkit import dtypes
+from softmaxkit.dtypes import DType
+from softmaxkit.verify.precision import Precision
+from softmaxkit.verify.records import Cause, Errors, Pattern
 
 
 def counted(count: int, noun: str) -> str:
@@ -10,12 +14,18 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def contrasted(first: float, second: float) -> tuple[str, str]:
+    """With as many digits as tell them apart."""
+    digits = next((digits for digits in range(6, 17) if f"{first:.{digits - 2}g}" != f"{second:.{digits - 2}g}"), 17)
+    return f"{first:.{digits}g}", f"{second:.{digits}g}"
+
+
 def agreement(errors: Errors) -> str:
     if not errors.finite_entries:
         return "Nothing finite was compared that could have differed"
     subject = "The 1 entry is" if errors.entries == 1 else f"All {errors.entries:,} entries are"
     if not errors.worst_share:
-        return f"{subject} exact"
+        return f"{subject} equal"
     return f"{subject} within the allowance; the worst uses {errors.worst_share:.1%} of it"
 
 
@@ -36,3 +46,27 @@ def disagreement(errors: Errors, row_measure: str) -> str:
 
 def times(share: float) -> str:
     return f"{share:,.0f}x" if 100 <= share < 1e6 else f"{share:.3g}x"
+
+
+def verdict(errors: Errors, causes: Sequence[Cause], pattern: Pattern | None, idle_rows: int) -> str:
+    """`check`'s whole sentence. `idle_rows` are empty or NaN."""
+    nans = shared_nans(errors.both_nan)
+    if not errors.failing_rows:
+        idle = ", but every row is empty or NaN" * (idle_rows >= errors.rows and errors.finite_entries > 0)
+        return f"{agreement(errors)}{idle}{nans}."
+    named = "".join(
+        f"{(' and ' if cause.also else ' or ') * bool(place)}{cause.id}" for place, cause in enumerate(causes)
+    )
+    return f"{disagreement(errors, 'sum')}: {named or f'no known cause ({pattern and pattern.kind})'}{nans}."
+
+
+def nothing_compared(errors: Errors) -> Pattern | None:
+    """The pattern of a failure without a failing row."""
+    summary = "both sides hold only NaN, infinities and what a mask leaves"
+    return None if errors.finite_entries else Pattern("non-finite", summary, "the step that made the input", ())
+
+
+def found_precision(found: Precision, stored: DType, with_input: bool, subject: str = "the result holds") -> str:
+    subject = "input and result hold" if with_input else subject
+    held = f"{found.name} values" if found.dtype else f"only {found.name}"
+    return f"{subject} {held}, saved as {dtypes.name_of(stored)}, so that is the precision judged"

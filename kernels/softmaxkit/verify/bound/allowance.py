@@ -140,7 +140,7 @@ def mass_terms(at: At, expected: Numbers, observed: Numbers, excess: Numbers) ->
         mass, right = at.exp(observed), at.exp(expected)
         excess = at.where(abs(excess) < 1e-3, right * excess * (excess * 0.5 + 1.0), mass - right)
         size = at.smaller(abs(expected), MOST_DRIFT)
-        slack = right * _growth(at, size * (at.number("eps_out") + at.number("eps_compute")))
+        slack = right * _growth(at, size * (at.number("eps_out") + at.number("eps_compute")) + at.number("floor"))
     else:
         mass, right, slack = observed, expected, at.smaller(expected, at.number("floor"))
     terms = {"excess": excess, "right_mass": right, "mass_slack": slack}

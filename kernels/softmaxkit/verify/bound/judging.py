@@ -21,7 +21,8 @@ from softmaxkit.verify.bound import allowance
 from softmaxkit.verify.bound.allowance import At, BoundForm
 from softmaxkit.verify.comparing import shares
 from softmaxkit.verify.comparing.slabs import Grid, Readers, Rows, Slab, Tile
-from softmaxkit.verify.tolerance import Tolerance, precision_of
+from softmaxkit.verify.precision import precision_of
+from softmaxkit.verify.tolerance import Tolerance
 
 Outcome = TypeVar("Outcome")
 LEAST_MASS = 1e-20  # a row of entries that are each within f32's floor of 0 sums to less
@@ -43,12 +44,12 @@ class Judge:
         fill = options.empty_rows if tolerance.empty_rows in (None, "ignore") else tolerance.empty_rows
         self.problem, self.sources = bind(replace(options, out_dtype=F64, empty_rows=fill), inputs)
         self.tolerance, self.out = tolerance, precision_of(stated).coarser(precision_of(observed))
-        self.out_dtype = max(stated, observed, key=lambda dtype: precision_of(dtype).eps)
+        self.out = self.out.coarser(tolerance.found or self.out)
         x = precision_of(inputs["x"].dtype)
-        usual = F64 if max(x.eps, self.out.eps) < precision_of(F32).eps else F32
+        usual = F64 if max(x.eps, self.out.eps, self.out.floor) < precision_of(F32).eps else F32
         self.compute_dtype = dtypes.OUTPUTS[tolerance.compute] if tolerance.compute else usual
         self.has_mass = not (self.problem.backward or self.problem.per_row)
-        self.bounds_mass = self.has_mass and tolerance.rtol is None and tolerance.atol is None
+        self.bounds_mass = self.has_mass and tolerance.is_derived
         self.takes_uniform = tolerance.empty_rows is None and fill == "zero" and not options.operation.per_row
         self.form = self._form(narrows=x.eps < precision_of(self.compute_dtype).eps)
         self.numbers = self._numbers(usual)

@@ -1,30 +1,28 @@
-"""`check`: walks a result beside the right one, and gives the verdict."""
+"""`check`: the verdict on a result, at the precision that it shows and with the habits that are right."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from softmaxkit import backends, dtypes, system
-from softmaxkit.backends.protocol import Backend, Kernel, Stages
+from softmaxkit import dtypes, system
 from softmaxkit.binding import Geometry, bind
-from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
-from softmaxkit.problem import Problem
-from softmaxkit.sources import Shape, Source
-from softmaxkit.streaming import Limits, Progress, Result, part_of, unwatched
+from softmaxkit.sources import Source
+from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
-from softmaxkit.verify.bound.judging import Judge, Ruling
-from softmaxkit.verify.check.witnesses import Witnesses
-from softmaxkit.verify.comparing import views
-from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Slab, working_bytes
+from softmaxkit.verify.check.walk import Walk, Walked
+from softmaxkit.verify.comparing import glimpses, views
 from softmaxkit.verify.comparing.tally import Tally
-from softmaxkit.verify.diagnosis.evidence import AsStored, Evidence
-from softmaxkit.verify.records import Cause, EmptyRows, Errors, RowSums, Verdict
+from softmaxkit.verify.diagnosis.evidence import AsStored, Diagnosis, Evidence, Failure
+from softmaxkit.verify.precision import Precision, precision_of
+from softmaxkit.verify.records import EmptyRows, RowSums, Verdict
 from softmaxkit.verify.tolerance import Tolerance
 
+Run = Callable[[Walk], Walked]
 EXP_OVERFLOWS = {"f32": 88.8, "f64": 709.8}
 WIDEST_TILE = 64  # a row length that this divides has no tail in any usual kernel
 
@@ -47,96 +45,107 @@ class Check:
             self.blocked = AsStored(options, inputs, observed)
             inputs, placed = views.unblocked(geometry, inputs), views.logical(geometry, placed)
             options = replace(options, layout=None, channels=None)
-        self.options, self.inputs, self.tolerance = options, inputs, tolerance
-        self.judge = Judge(options, inputs, observed.dtype, tolerance)
-        self.problem = self.judge.problem
-        self.observed = placed
-        self.rows = rows and views.counted_rows(rows, self.problem.shape, self.problem.axes)
+        self.walk = Walk(options, inputs, placed, tolerance)
+        self.problem = self.walk.judge.problem
+        if rows:
+            self.walk = replace(self.walk, rows=views.counted_rows(rows, self.problem.shape, self.problem.axes))
 
     def verdict(
-        self,
-        limits: Limits,
-        progress: Progress = unwatched,
-        *,
-        with_maps: bool = False,
-        independent: bool = False,
+        self, limits: Limits, progress: Progress = unwatched, *, with_maps: bool = False, independent: bool = False
     ) -> Verdict:
-        """`independent` takes the right result from the NumPy definition at any size, not from the native kernels."""
-        tally, witnesses = self._walk(limits, progress, with_maps, independent)
-        errors = tally.errors()
-        causes = self._diagnose(errors, witnesses) if errors.failing_rows else []
+        """An `independent` check is of a result just computed: nothing is found out, and NumPy gives the right one."""
+        run = partial(Walk.run, limits=limits, progress=progress, with_maps=with_maps, independent=independent)
+        found = None if independent else self._found()
+        is_own = found is not None and self._is_own_type(found)
+        walked = self._at_precision(run, found, is_own)
+        notes = (
+            [wording.found_precision(found, self.walk.observed.dtype, is_own)]
+            if found and walked.walk.tolerance.found
+            else []
+        )
+        if not walked.failing_rows:
+            return self._record(walked, notes, Diagnosis([], wording.nothing_compared(walked.tally.errors())))
+        with system.no_fork:  # a pass needs none of these
+            from softmaxkit.verify.check import habits
+            from softmaxkit.verify.diagnosis.diagnosing import diagnose
+
+        base, has_habits = walked.walk, not independent and (is_own or not found)
+        narrow_input = self._narrow_input()
+        if has_habits and (habit := habits.replayed(walked, run, narrow_input)):
+            walked, notes = habit.walked, [*notes, habit.note]
+        if not walked.failing_rows:
+            return self._record(walked, notes, Diagnosis([], None))
+        diagnosis = diagnose(self._evidence(base, walked, None if is_own else found, narrow_input))
+        if has_habits and not diagnosis.causes and (habit := habits.fitted(base, walked, run, narrow_input)):
+            return self._record(habit.walked, [*notes, habit.note], Diagnosis([], None))
+        return self._record(walked, notes, diagnosis)
+
+    def _found(self) -> Precision | None:
+        found, declared = glimpses.found_precision(self.walk.observed), self.walk.judge.out
+        is_coarser = found and (found.eps > declared.eps or found.is_uniform)
+        return found if is_coarser and self.walk.tolerance.is_derived else None
+
+    def _is_own_type(self, found: Precision) -> bool:
+        """Whether input and result are both of one narrow float type, and were only saved in a wider one."""
+        return found.dtype is not None and found.dtype.itemsize > 1 and _holding(self.walk.inputs["x"]) == found
+
+    def _narrow_input(self) -> Precision | None:
+        held = _holding(self.walk.inputs["x"])
+        return held if held.dtype is not None and held.dtype.itemsize == 2 else None
+
+    def _at_precision(self, run: Run, found: Precision | None, is_own: bool) -> Walked:
+        """What lies beyond a coarse grid is the worse fault. If nothing does, the grid itself is one."""
+        if found:
+            observed = glimpses.OnGrid(self.walk.observed, found)
+            tolerance = replace(self.walk.tolerance, found=found)
+            walked = run(replace(self.walk, observed=observed, tolerance=tolerance))
+            if walked.failing_rows or (is_own and observed.holds):
+                return walked
+        return run(self.walk)
+
+    def _evidence(self, base: Walk, walked: Walked, grid: Precision | None, narrow_input: Precision | None) -> Evidence:
+        return Evidence(
+            options=base.options,
+            inputs=base.inputs,
+            problem=bind(base.options, base.inputs)[0],
+            observed=self.walk.observed,
+            tolerance=base.tolerance,
+            failure=Failure.of(walked.tally, walked.witnesses),
+            highest_logit=walked.tally.largest["peak"],
+            blocked=self.blocked,
+            coarse_grid=grid,
+            narrow_input=narrow_input,
+        )
+
+    def _record(self, walked: Walked, notes: list[str], diagnosis: Diagnosis) -> Verdict:
+        tally, judge, x = walked.tally, walked.walk.judge, self.walk.inputs["x"]
+        errors, problem = tally.errors(), self.problem
+        direction = " backward" * problem.backward
         return Verdict(
             passed=not errors.failing_rows and errors.finite_entries > 0,
-            summary=_summary(errors, causes, tally.counts["empty"] + tally.counts["nan_rows"]),
-            causes=causes,
+            summary=wording.verdict(
+                errors, diagnosis.causes, diagnosis.pattern, tally.counts["empty"] + tally.counts["nan_rows"]
+            ),
+            causes=diagnosis.causes,
+            pattern=diagnosis.pattern,
+            plots=(diagnosis.plot,) if diagnosis.plot else (),
+            notes=tuple(notes),
             errors=errors,
-            row_sums=_row_sums(tally) if self.judge.has_mass else None,
+            row_sums=_row_sums(tally) if judge.has_mass else None,
             empty_rows=EmptyRows(tally.counts["empty"], tally.counts["uniform"]),
             nan_rows=tally.counts["nan_rows"],
             unexercised=tuple(self._unexercised(tally)),
-            compute=dtypes.name_of(self.judge.compute_dtype),
-            failing_rows=witnesses.failing,
+            compute=dtypes.name_of(judge.compute_dtype),
+            precision=judge.out.name,
+            case=f"{problem.options.op}{direction} of {dtypes.name_of(x.dtype)} {list(x.shape)}",
+            failing_rows=walked.witnesses.failing,
             maps=tally.canvas.maps if tally.canvas else None,
         )
-
-    def _walk(self, limits: Limits, progress: Progress, with_maps: bool, independent: bool) -> tuple[Tally, Witnesses]:
-        problem, judge = self.problem, self.judge
-        compiled = problem.size > MOST_INTERPRETED
-        backend = backends.load("native" if compiled and not independent else "reference")
-        sources = {name: views.Remembering(source) for name, source in judge.sources.items()}
-        result = Result(
-            problem, sources, _AnyOrder(backend), limits, [self.observed], working_bytes(problem.row_length)
-        )
-        grid = Grid(problem.shape, problem.axes, problem.order, result.tile, result.threads, compiled)
-        tally, witnesses = Tally(grid.collapsed() if problem.per_row else grid, judge.numbers, with_maps), Witnesses()
-
-        def work(slab: Slab) -> None:
-            form = judge.survey(slab)
-            counted, slab = self._counted(slab), judge.results_of(slab)
-            ruling, _ = judge.rule(slab, form, lambda tile, terms: tally.add_tile(slab, counted, tile, terms))
-            tally.add_rows(slab, counted, ruling.share)
-            _add_row_facts(tally, slab, counted, ruling)
-            if result.tile_count > 1 or tally.counts["failing_rows"]:
-                witnesses.add(slab, counted, ruling.share)
-
-        result.reduce(progress)
-        readers = judge.readers(result.read, self.observed, sources)
-        for _ in grid.walk(readers, judge.numbers, work, part_of(progress, result.passes - 1, result.passes)):
-            pass
-        return tally, witnesses
-
-    def _counted(self, slab: Slab) -> Array | None:
-        counted = slab.per_row(self.rows) if self.rows else None
-        if self.tolerance.empty_rows != "ignore":
-            return counted
-        filled: Array = slab.rows["peak"] > -np.inf
-        return filled if counted is None else filled & counted
-
-    def _diagnose(self, errors: Errors, witnesses: Witnesses) -> list[Cause]:
-        with system.no_fork:
-            from softmaxkit.verify.diagnosis.diagnosing import diagnose  # a pass needs none of the causes
-
-        assert witnesses.first_failing is not None
-        evidence = Evidence(
-            options=self.options,
-            inputs=self.inputs,
-            problem=bind(self.options, self.inputs)[0],
-            observed=self.observed,
-            tolerance=self.tolerance,
-            failing_rows=witnesses.failing,
-            passing_rows=witnesses.passing,
-            row_count=errors.rows,
-            failing_row_count=errors.failing_rows,
-            first_failing_row=witnesses.first_failing,
-            last_passing_row=witnesses.last_passing,
-            blocked=self.blocked,
-        )
-        return diagnose(evidence)
 
     def _unexercised(self, tally: Tally) -> Iterator[str]:
         problem = self.problem
         if problem.takes_logits:
-            limit = EXP_OVERFLOWS.get(dtypes.name_of(self.judge.compute_dtype), EXP_OVERFLOWS["f32"])
+            limit = EXP_OVERFLOWS.get(dtypes.name_of(self.walk.judge.compute_dtype), EXP_OVERFLOWS["f32"])
             if tally.largest["peak"] < limit:
                 yield f"logits above {limit:.0f} (a missing shift)"
             if tally.largest["negated_peak"] < limit:
@@ -151,23 +160,8 @@ class Check:
             yield "empty rows"
 
 
-class _AnyOrder:
-    """A backend whose rows may be cut anywhere. That moves only f64's last bits, and makes for longer reads."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.WORKING_BYTES = backend, backend.WORKING_BYTES
-
-    def version(self) -> str:
-        return self.backend.version()
-
-    def prepare(self, problem: Problem, threads: int | None) -> Kernel:
-        return self.backend.prepare(problem, threads)
-
-    def stages(self, problem: Problem) -> Stages:
-        return self.backend.stages(problem)
-
-    def grain(self, problem: Problem) -> Shape:
-        return tuple(1 if axis in problem.axes else step for axis, step in enumerate(self.backend.grain(problem)))
+def _holding(source: Source) -> Precision:
+    return glimpses.found_precision(source) or precision_of(source.dtype)
 
 
 def _placed(geometry: Geometry, observed: Source, per_row: bool) -> Source:
@@ -175,6 +169,8 @@ def _placed(geometry: Geometry, observed: Source, per_row: bool) -> Source:
     if not per_row and observed.shape != geometry.given:
         order = views.transposing(observed.shape, geometry.given)
         hint = f"; it would fit with its axes in the order {list(order)}" if order else ""
+        if observed.shape in (geometry.row_shape, tuple(np.delete(geometry.stored, geometry.stored_reduced))):
+            hint = "; it would fit a logsumexp"
         reason = f"observed has shape {list(observed.shape)}, but must have the input's, {list(geometry.given)}{hint}"
         raise InputError(reason, operand="observed")
     if not dtypes.holds_numbers(observed.dtype):
@@ -182,25 +178,6 @@ def _placed(geometry: Geometry, observed: Source, per_row: bool) -> Source:
     if not math.prod(geometry.given):
         raise InputError(f"shape {list(geometry.given)} has no entries, so there is nothing to compare", operand="x")
     return geometry.place_whole("observed", observed, per_row)
-
-
-def _add_row_facts(tally: Tally, slab: Slab, counted: Array | None, ruling: Ruling) -> None:
-    rows, ordinary = slab.rows, counted
-    if ruling.form.unusual:
-        among = True if counted is None else counted
-        empty, ordinary = (rows["peak"] == -np.inf) & among, np.isfinite(rows["peak"]) & among
-        uniform = empty & (rows["departs"] > 0) & (ruling.share <= 1) if ruling.form.takes_uniform else False
-        tally.count({"nan_rows": np.count_nonzero((rows["peak"] == np.inf) & among)})
-        tally.count({"empty": np.count_nonzero(empty), "uniform": np.count_nonzero(uniform)})
-    facts = {"peak": rows["peak"], "negated_peak": -rows["peak"]}
-    if "mass" in rows:
-        facts |= {"mass": rows["mass"], "negated_mass": -rows["mass"]}
-    if "dropped_mass" in rows:
-        facts["dropped_mass"] = rows["dropped_mass"]
-    tally.raise_to(ordinary, facts)
-    if ruling.mass_share is not None:
-        wrong = ruling.mass_share > 1
-        tally.count({"failing_sums": np.count_nonzero(wrong if counted is None else wrong & counted)})
 
 
 def _row_sums(tally: Tally) -> RowSums:
@@ -212,12 +189,3 @@ def _row_sums(tally: Tally) -> RowSums:
         tally.counts["failing_sums"],
         dropped if dropped >= 0 else None,
     )
-
-
-def _summary(errors: Errors, causes: list[Cause], idle_rows: int) -> str:
-    nans = wording.shared_nans(errors.both_nan)
-    if not errors.failing_rows:
-        idle = ", but every row is empty or NaN" * (idle_rows >= errors.rows and errors.finite_entries > 0)
-        return f"{wording.agreement(errors)}{idle}{nans}."
-    cause = " or ".join(cause.id for cause in causes) or "no known cause"
-    return f"{wording.disagreement(errors, 'sum')}: {cause}{nans}."

@@ -12,7 +12,7 @@ from softmaxkit.dtypes import BOOL, Array, DType
 from softmaxkit.operands import DROPPING, OPERANDS
 from softmaxkit.options import Options
 from softmaxkit.sources import Region, Shape, Source, compact_strides, read_under, shape_of
-from softmaxkit.verify.check.checking import Check
+from softmaxkit.verify.check.walk import Walk
 
 MOST_ROWS = 4
 MOST_ENTRIES = 1 << 20  # in more than one row
@@ -24,9 +24,9 @@ class Reproduction(NamedTuple):
     tensors: dict[str, Source]  # the inputs and `observed`. Lengths, causal and window are folded into the mask
 
 
-def reproduce(check: Check, failing_rows: Sequence[Shape]) -> Reproduction:
-    problem, sources = check.problem, check.judge.sources
-    rows = tuple(failing_rows[: max(1, min(MOST_ROWS, MOST_ENTRIES // problem.row_length))])
+def reproduce(check: Walk, failing_rows: Sequence[Shape], most_rows: int = MOST_ROWS) -> Reproduction:
+    problem, sources = check.judge.problem, check.judge.sources
+    rows = tuple(failing_rows[: max(1, min(most_rows, MOST_ENTRIES // problem.row_length))])
     picked = partial(_Picked, rows, problem.axes)
     lengths = tuple(problem.shape[axis] for axis in problem.axes)
     tensors: dict[str, Source] = {}

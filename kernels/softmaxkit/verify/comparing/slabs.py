@@ -36,6 +36,7 @@ class Grid(NamedTuple):
     tile: Shape
     threads: int = 1
     compiled: bool = False
+    names: tuple[str, ...] = ()  # of the axes, for reports
 
     @property
     def row_shape(self) -> Shape:

@@ -33,7 +33,7 @@ class Tally:
         self.marks = Marks(grid)
         self.counts: Counter[str] = Counter()
         self.largest: dict[str, float] = {}
-        self._spots: list[Spot] = []
+        self.spots: list[Spot] = []
         self._samples: list[Array] = []
         self._lock = threading.Lock()
 
@@ -98,7 +98,7 @@ class Tally:
             finite_entries=counts["finite"] if counts["telling"] or not counts["both_nan"] else 0,
             both_nan=counts["both_nan"],
             largest_error=max(largest["largest_error"], 0.0),
-            worst=tuple(self._spots),
+            worst=tuple(self.spots),
             ulps=percentiles(ulps, largest["largest_ulps"]),
             relative=percentiles(relative, largest["largest_relative"]),
             sampled=len(ulps),
@@ -108,7 +108,7 @@ class Tally:
         )
 
     def _find_spots(self, tile: Tile, worst: Array, top: float) -> None:
-        known = self._spots
+        known = self.spots
         if not top or (len(known) == MOST_SPOTS and (-top, origin_of(tile.region)) > _rank(known[-1])):
             return
         _, along, inner = tile.shape
@@ -122,7 +122,7 @@ class Tally:
                 found.append(Spot(tile.index_of(place), *values))
                 lines[line, position] = 0
         with self._lock:
-            self._spots = sorted([*self._spots, *found], key=_rank)[:MOST_SPOTS]
+            self.spots = sorted([*self.spots, *found], key=_rank)[:MOST_SPOTS]
 
     def _sample(self, tile: Tile, counted: Array | None) -> None:
         _, along, inner = tile.shape

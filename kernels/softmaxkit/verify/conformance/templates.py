@@ -42,6 +42,18 @@ def _some_rows_infinite(rng: Generator, shape: Shape) -> Array:
     return x
 
 
+def _with_nan(rng: Generator, shape: Shape) -> Array:
+    return np.where((np.eye(shape[0], shape[1]) > 0) & (np.arange(shape[-1]) % 2 == 0), np.nan, rng.normal(0, 2, shape))
+
+
+def _high_when_odd(rng: Generator, shape: Shape) -> Array:
+    return np.asarray(rng.normal(0, 2, shape) + 200 * _odd_rows_and_entries(shape))
+
+
+def _odd_rows_and_entries(shape: Shape) -> Array:
+    return np.asarray(np.outer(np.arange(shape[0]) % 2, np.arange(shape[1]) % 2) > 0)
+
+
 def _ramp(rng: Generator, shape: Shape) -> Array:
     return np.asarray(rng.permuted(np.broadcast_to(np.linspace(-150, 0, shape[-1]), shape), axis=-1))
 
@@ -99,6 +111,7 @@ def _plain() -> Iterator[Template]:
     yield case("flat-70001", "the sum overflows f16", (2, 70_001), normal(0.001))
     yield case("vocabulary", "a row split into blocks, with its maximum in any of them", (2, 151_936), normal(3))
     case = functools.partial(Template, "infinities")
+    yield case("nan", "a NaN that the maximum or exp swallows", (4, 19), _with_nan)
     yield case("infinite-blocks", "whole blocks of -inf in an online softmax", (5, 300), _blocks_of_infinity)
     yield case("infinite-rows", "rows of nothing but -inf", (4, 19), _some_rows_infinite)
 
@@ -120,6 +133,8 @@ def _masked() -> Iterator[Template]:
     yield case("mask", "a mask inverted, ignored, added or applied afterwards", (8, 37), operands=mask)
     yield case("padding", "a key mask laid on other axes", (6, 6, 6, 6), operands={"mask": _right_padding})
     yield case("low-logits", "a finite fill such as -10000", (8, 37), normal(2, -10_000), operands=mask)
+    operands: dict[str, Maker] = {"mask": lambda rng, shape: ~_odd_rows_and_entries(shape)}
+    yield case("high-dropped", "a maximum that takes in dropped entries", (8, 37), _high_when_odd, operands=operands)
     yield case("empty-rows", "NaN where nothing is kept", (8, 37), operands={"mask": _some_rows_empty})
     yield Template(
         "lengths", "lengths", "every length from 0 to the whole row", (36, 35), operands={"lengths": _lengths}
@@ -149,6 +164,10 @@ def _transformed() -> Iterator[Template]:
     yield Template("bias", "bias", "a bias that is scaled too", heads, options=options, operands={"bias": _shared_bias})
     yield Template(
         "softcap", "softcap", "a cap left out, or before the scale", heads, normal(40), options | {"softcap": 30.0}
+    )
+    capped = {"softcap": 5.0}
+    yield Template(
+        "softcap", "masked-softcap", "a mask before the cap", (8, 37), normal(4), capped, {"mask": _scattered}
     )
     yield Template(
         "sinks", "sinks", "a sink left out, or scaled", heads, options=options, operands={"sinks": _per_head}

@@ -1,84 +1,119 @@
-"""Why a check failed: the known faults whose replay reproduces the observed values."""
+"""Why a check failed: the simplest account that replays to the observed values, and the failure's pattern."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import numpy.ma  # np.median and np.unique would import it later, where a fork could catch them
+import numpy.polynomial
 
-from softmaxkit.verify.diagnosis.causes import KNOWN, Known
-from softmaxkit.verify.diagnosis.causes.replay import Match, Proof, Replay, match, mean_error
+from softmaxkit.dtypes import F32
+from softmaxkit.verify.bound.judging import Judge
+from softmaxkit.verify.diagnosis import looks, pairs
+from softmaxkit.verify.diagnosis.causes import FIXES, precision
+from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample
 from softmaxkit.verify.diagnosis.causes.sampling import sample_of
-from softmaxkit.verify.diagnosis.evidence import Evidence
+from softmaxkit.verify.diagnosis.evidence import Diagnosis, Evidence
+from softmaxkit.verify.diagnosis.explaining import explain
+from softmaxkit.verify.precision import precision_of
 from softmaxkit.verify.records import Cause
 
-EQUAL, COMPARABLE = 1.1, 2.0  # ratios between the errors of two matches
-NEARLY = 4.0  # a share of the allowance that is too small to diagnose while the sums are unknown
-NEGLIGIBLE = 0.02  # an error that is this small a share of the allowance tells no two matches apart
+ROUGH = precision_of(F32)._replace(eps=1e-5)
+GROSS = 4.0  # times a rough allowance
+FEWEST_PARTIAL = 12  # values that a fault of only some rows must account for
 
 
-class Finding(NamedTuple):
-    """A cause whose replay matched."""
-
-    cause: Cause
-    proof: Proof
-    error: float | None  # None where the replay has an allowance of its own, which puts it on another scale
-
-
-def diagnose(evidence: Evidence) -> list[Cause]:
-    """The causes that fit, best first."""
+def diagnose(evidence: Evidence) -> Diagnosis:
     with np.errstate(all="ignore"):
         sample = sample_of(evidence)
-        if np.isnan(sample.seen[sample.failing & sample.empty[:, 0]]).any():
-            return _explain_apart(sample) or _explain(sample)
-        return _explain(sample) or _explain_apart(sample)
+        causes = _with_grid(evidence, next(filter(None, accounts(sample)), []))
+        return Diagnosis(causes, *looks.pattern_of(sample, causes))
 
 
-def _explain(sample: Sample) -> list[Cause]:
-    if sample.is_excerpt and not match(Replay(replace(sample, open_ended=True), "", limit=NEARLY)):
-        # More than the sums is wrong, and a fault that changes the entries also changes the unread rest.
-        sample = replace(sample, open_ended=True)
-    if match(Replay(sample, "", limit=NEARLY if sample.open_ended else 1.0)):
-        return []  # the failure is in the sums or outside the excerpt, and every harmless guess would match
-    findings = [finding for known in KNOWN if known.serves(sample) for finding in _best(_findings(known, sample))[:1]]
-    return [finding.cause for finding in _best(findings)]
+def accounts(sample: Sample) -> Iterator[list[Cause]]:
+    """From the simplest on. Most are empty."""
+    if np.isnan(sample.seen[sample.failing & sample.empty[:, 0]]).any():
+        yield _in_different_rows(sample)
+    yield _causes(sample)
+    yield _in_failing_rows(sample)
+    yield _in_different_rows(sample)
+    coarse = _coarsely(sample)
+    if coarse:
+        yield _unaccepted(_causes(coarse, Proof.FITTED))
+    yield pairs.explain_pair(sample)
+    if coarse:
+        yield _unaccepted(pairs.explain_pair(coarse))
 
 
-def _explain_apart(sample: Sample) -> list[Cause]:
-    """Empty rows go wrong in a way of their own, which must not hide a second fault."""
-    empty = sample.failing & sample.empty[:, 0]
-    if not empty.any() or not (sample.failing & ~empty).any():
+def _coarsely(sample: Sample) -> Sample | None:
+    """Beside a gross fault, a kernel may round its scores to 16 bits, or have a quick exp. Neither should hide it."""
+    narrow, tolerance = sample.origin.evidence.narrow_input, sample.tolerance
+    if narrow and not sample.origin.evidence.tolerance.compute:
+        tolerance = replace(tolerance, compute=narrow.name)  # type: ignore[arg-type]
+    elif sample.eps_out < ROUGH.eps and tolerance.is_derived:
+        tolerance = replace(tolerance, found=ROUGH, compute="f32")
+    else:
+        return None
+    evidence = replace(sample.origin.evidence, tolerance=tolerance)
+    judge = Judge(evidence.options, evidence.inputs, evidence.observed.dtype, tolerance)
+    origin = replace(sample.origin, evidence=evidence, judge=judge)
+    coarse = replace(sample, origin=origin, tolerance=tolerance).reassessed()
+    return coarse if coarse.shares.max() >= GROSS else None
+
+
+def _unaccepted(causes: list[Cause]) -> list[Cause]:
+    return [cause._replace(accept_with={}) for cause in causes]
+
+
+def _causes(sample: Sample, weakest: Proof = Proof.PATTERN) -> list[Cause]:
+    return [finding.cause for finding in explain(sample) if finding.proof <= weakest]
+
+
+def _in_failing_rows(sample: Sample) -> list[Cause]:
+    failing = sample.part(sample.failing)
+    if sample.failing.all() or np.count_nonzero(failing.telling & (failing.shares > 1)) < FEWEST_PARTIAL:
         return []
-    first, second = _explain(sample.part(~empty)), _explain(sample.part(empty | ~sample.failing))
-    second = [cause for cause in second if cause.id == "empty-rows"]
-    if not (first and second):
-        return []
-    both = first[0].accept_with and first[0].accept_with | second[0].accept_with
-    return [cause._replace(accept_with=both if cause in (first[0], second[0]) else {}) for cause in first + second]
+    # A fault of the sum has one value in each row to go by.
+    causes = _causes(failing, Proof.FITTED) if len(failing.failing) > 2 or not _is_only_sums(failing) else []
+    return [
+        one._replace(summary=f"in the failing rows only, {one.summary}", accept_with={}, partial=True) for one in causes
+    ]
 
 
-def _findings(known: Known, sample: Sample) -> list[Finding]:
-    findings = []
-    for found in map(match, known.replays(sample)):
-        if found and _is_decisive(found, sample):
-            replay = found.replay
-            cause = Cause(known.id, replay.summary, known.fix, dict(replay.parameters), dict(replay.accept_with))
-            findings.append(Finding(cause, replay.proof, found.error if replay.allowed is None else None))
-    return findings
+def _is_only_sums(sample: Sample) -> bool:
+    return match(Replay(replace(sample, open_ended=True), "")) is not None
 
 
-def _is_decisive(found: Match, sample: Sample) -> bool:
-    """A free parameter or a raised limit can turn a slight failure into a match without being its cause."""
-    if found.worst > max(1.0, float(sample.shares.max()) / COMPARABLE):
-        return False
-    return found.replay.proof != Proof.FITTED or COMPARABLE * found.error < mean_error(sample.shares)
+def _in_different_rows(sample: Sample) -> list[Cause]:
+    """Rows that are empty, or hold no numbers, go wrong in a way of their own, which must not hide a second fault."""
+    for apart in (sample.empty[:, 0], sample.spoilt | ~sample.telling.any(1)):
+        apart = apart & sample.failing
+        if apart.any() and (sample.failing & ~apart).any() and (first := _causes(sample.part(~apart))):
+            second = _causes(sample.part(apart | ~sample.failing))
+            if (
+                second
+                and first[0].id not in (second[0].id, "unwritten-rows")
+                and second[0].id in ("empty-rows", "masked-block", "no-max-shift")
+            ):
+                return pairs.together(first, second)
+    return []
 
 
-def _best(findings: list[Finding]) -> list[Finding]:
-    """Of those that fit about as well as any, the ones that had the least freedom: closest first, then as given."""
-    findings = [found for found in findings if found.proof != Proof.PATTERN] or findings
-    least = min((found.error for found in findings if found.error is not None), default=0.0)
-    close = [found for found in findings if (found.error or 0.0) <= COMPARABLE * least + NEGLIGIBLE]
-    simplest = [found for found in close if found.proof == min(other.proof for other in close)]
-    return sorted(simplest, key=lambda found: (found.error or 0.0) > EQUAL * least + NEGLIGIBLE / 10)
+def _with_grid(evidence: Evidence, causes: list[Cause]) -> list[Cause]:
+    """A result on a coarse grid was either right at that precision, or has been diagnosed at it."""
+    if evidence.coarse_grid is None:
+        return causes
+    own = precision.of_grid(evidence.coarse_grid)
+    own = own._replace(fix=FIXES[own.id])
+    if evidence.tolerance.found is None:
+        return [own]
+    if not causes or any(cause.id == own.id for cause in causes):
+        return [
+            cause._replace(accept_with=cause.accept_with and cause.accept_with | own.accept_with) for cause in causes
+        ]
+    restated = [
+        cause._replace(accept_with=cause.accept_with and own.accept_with and cause.accept_with | own.accept_with)
+        for cause in causes
+    ]
+    return [*restated, own._replace(accept_with={}, also=True)]

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from softmaxkit.errors import EmptyError, InputError
 from softmaxkit.verify import wording
 from softmaxkit.verify.records import Difference
 
 
-def compare(a: Mapping[Any, Any], b: Mapping[Any, Any], compare_pair: Callable[[Any, Any], Difference]) -> Difference:
+def compare(a: Any, b: Any, compare_pair: Callable[[Any, Any], Difference]) -> Difference:
     """In a's order. The names of nested dicts, lists and tuples of tensors are joined with dots."""
-    first, second, tensors = dict(_flattened(a)), dict(_flattened(b)), {}
+    first, second, tensors = _by_name(a), _by_name(b), {}
     for name in (name for name in first if name in second):
         try:
             tensors[name] = compare_pair(first[name], second[name])
@@ -35,6 +37,7 @@ def overall(tensors: dict[str, Difference], only_in_a: list[str], only_in_b: lis
     return Difference(
         passed=not (failing or alone),
         summary=next(iter(tensors.values())).summary if len(tensors) == 1 and not alone else summary,
+        pattern=tensors[failing[0]].pattern if failing else None,
         tensors=tensors,
         first_divergence=failing[0] if failing else None,
         only_in_a=tuple(only_in_a),
@@ -42,11 +45,29 @@ def overall(tensors: dict[str, Difference], only_in_a: list[str], only_in_b: lis
     )
 
 
-def _flattened(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
-    listed = isinstance(value, list | tuple) and any(
-        isinstance(one, Mapping) or getattr(one, "shape", ()) for one in value
+def is_collection(value: Any) -> bool:
+    """A list of NumPy arrays alone is one tensor, as NumPy has it."""
+    return isinstance(value, Mapping) or (_is_listed(value) and not all(isinstance(one, np.ndarray) for one in value))
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(one, Mapping) or getattr(one, "shape", ()) or (isinstance(one, tuple) and _is_listed(one))
+        for one in value
     )
-    if listed or isinstance(value, Mapping):
+
+
+def _by_name(collection: Any) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    for name, tensor in _flattened(collection):
+        if name in tensors:
+            raise InputError(f"two tensors are both named {name!r}, once nested names are joined with dots")
+        tensors[name] = tensor
+    return tensors
+
+
+def _flattened(value: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
+    if (listed := _is_listed(value)) or isinstance(value, Mapping):
         for key, inner in enumerate(value) if listed else value.items():
             yield from _flattened(inner, str(key) if name is None else f"{name}.{key}")
     elif value is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,16 +17,20 @@ from softmaxkit.options import Options
 from softmaxkit.sources import Region, Shape, Source, memory_order, reshaped
 from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
-from softmaxkit.verify.comparing import shares, views
+from softmaxkit.verify.comparing import glimpses, shares, views
 from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Slab, working_bytes
 from softmaxkit.verify.comparing.tally import MOST_SAMPLED, Tally, percentiles, spread
+from softmaxkit.verify.comparing.witnesses import Witnesses
+from softmaxkit.verify.diagnosis.evidence import Failure
 from softmaxkit.verify.diff import rules
 from softmaxkit.verify.diff.magnitude import Magnitude, magnitude_of
 from softmaxkit.verify.diff.rules import SIDES, DiffForm, Rule
-from softmaxkit.verify.records import Difference, Distributions, Errors
-from softmaxkit.verify.tolerance import precision_of
+from softmaxkit.verify.precision import Precision, precision_of
+from softmaxkit.verify.records import Difference, Distributions, Errors, Pattern, Plot
 
+_OTHER_SHAPE = Pattern("misplaced", "the shapes differ", "a reshape, a transpose or padding", ())
 SLOPE_SUMS = ("lean", "lean_squared", "weight")
+LARGEST_ORDINARY = 1e30  # a magnitude above this leaves no room to tell fills from values
 STANDARD_ERRORS = 3.0
 MOST_PROBABILITY = 1.02  # a probability of 1 that was rounded up
 
@@ -47,13 +52,55 @@ def compare(
     rank = max(len(a.shape), len(b.shape))
     a, b = (_logical(source, options, rank) for source in (a, b))
     if a.shape == b.shape:
-        return _Diff(a, b, rule, options, limits, rows).difference(progress, with_maps)
+        return _at_found_precision(a, b, rule, options, limits, rows, progress, with_maps)
     summary, order = f"The shapes differ: {list(a.shape)} and {list(b.shape)}", views.transposing(b.shape, a.shape)
     if order is None or not math.prod(a.shape):
-        return Difference(False, summary + ".")
-    turned = _Diff(a, views.Rearranged(b, order), rule, options, limits, rows).difference(progress, False)
+        return Difference(False, summary + ".", pattern=_OTHER_SHAPE)
+    turned = _at_found_precision(a, views.Rearranged(b, order), rule, options, limits, rows, progress, False)
     outcome = "the values match" if turned.passed else "the values still differ"
-    return Difference(False, f"{summary}; with the second transposed by {list(order)}, {outcome}.", transpose=order)
+    return Difference(
+        False,
+        f"{summary}; with the second transposed by {list(order)}, {outcome}.",
+        transpose=order,
+        pattern=_OTHER_SHAPE,
+    )
+
+
+def _at_found_precision(
+    a: Source,
+    b: Source,
+    rule: Rule,
+    options: Options,
+    limits: Limits,
+    rows: Source | None,
+    progress: Progress,
+    with_maps: bool,
+) -> Difference:
+    """A side that holds a narrower float type counts as of that type. Steps and printed digits are only pointed out."""
+    declared = precision_of(a.dtype).coarser(precision_of(b.dtype))
+    sides, notes, precision = {"A": a, "B": b}, {}, declared
+    for name, source in sides.items() if rule.rtol is None and rule.atol is None and rule.max_kl is None else ():
+        found = glimpses.found_precision(source)
+        if found and found.dtype and found.eps > declared.eps:
+            sides[name], precision = glimpses.OnGrid(source, found), precision.coarser(found)
+        if found and (found.eps > declared.eps or found.is_uniform):
+            notes[name] = found
+    difference = _Diff(sides["A"], sides["B"], rule, options, limits, rows, precision).difference(progress, with_maps)
+    if not all(getattr(side, "holds", True) for side in sides.values()):
+        return _Diff(a, b, rule, options, limits, rows, declared).difference(progress, with_maps)
+    told = [
+        wording.found_precision(found, sides[name].dtype, False, f"{name} holds")
+        if found.dtype
+        else _coarseness(name, found)
+        for name, found in notes.items()
+        if found.dtype or not difference
+    ]
+    return replace(difference, notes=tuple(told))
+
+
+def _coarseness(side: str, found: Precision) -> str:
+    tolerance = f"an atol of {found.floor:.3g}" if found.is_uniform else f"an rtol of {found.eps:.3g}"
+    return f"{side} holds only {found.name}, which {tolerance} would allow for"
 
 
 def _logical(source: Source, options: Options, rank: int) -> Source:
@@ -78,7 +125,16 @@ class _Slope(NamedTuple):
 
 
 class _Diff:
-    def __init__(self, a: Source, b: Source, rule: Rule, options: Options, limits: Limits, rows: Source | None) -> None:
+    def __init__(
+        self,
+        a: Source,
+        b: Source,
+        rule: Rule,
+        options: Options,
+        limits: Limits,
+        rows: Source | None,
+        precision: Precision,
+    ) -> None:
         if not math.prod(a.shape):
             raise EmptyError(f"shape {list(a.shape)} has no entries, so there is nothing to compare", operand="a")
         shape = a.shape or (1,)
@@ -95,7 +151,7 @@ class _Diff:
         self.needs_magnitude = not (self.integers or by_kl or rule.atol is not None or rule.kind == "probabilities")
         by_rows = self.needs_magnitude and rule.kind == "values"
         self.form = DiffForm(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
-        self.precision = precision_of(a.dtype).coarser(precision_of(b.dtype))
+        self.precision, self.b = precision, b
         # f32 holds both sides exactly, and the default floor is within its range.
         exact = all(dtypes.is_float(side.dtype) and side.dtype.itemsize <= 4 for side in (a, b))
         floored = rule.numbers(self.precision, self.integers)["atol"] >= precision_of(dtypes.F32).floor
@@ -108,9 +164,11 @@ class _Diff:
     def difference(self, progress: Progress, with_maps: bool) -> Difference:
         rule = self.rule
         magnitude = magnitude_of(self.a, self.rows) if self.needs_magnitude else Magnitude(0.0, math.inf)
+        if magnitude.median > LARGEST_ORDINARY:
+            self.form = self.form._replace(equates_fills=False)
         numbers = self._numbers(magnitude)
-        tally = Tally(self.grid, numbers, with_maps)
-        sums = sum(self.grid.walk(self.readers, numbers, lambda slab: self._examine(slab, tally), progress))
+        tally, witnesses = Tally(self.grid, numbers, with_maps), Witnesses(of_passing=False)
+        sums = sum(self.grid.walk(self.readers, numbers, lambda slab: self._examine(slab, tally, witnesses), progress))
         errors = tally.errors()
         if rule.kind == "probabilities" and (tally.largest["negative"] > 0 or tally.largest["peak"] > MOST_PROBABILITY):
             raise InputError("values outside 0 to 1 are no probabilities; compare them as logits", operand="a")
@@ -120,7 +178,11 @@ class _Diff:
         by_entry = (
             f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol'] + numbers['by_magnitude'] * magnitude.median:.3g}"
         )
+        pattern, plot = self._pattern(tally, witnesses, errors, slope)
         return Difference(
+            pattern=pattern,
+            plots=(plot,) if plot else (),
+            precision=None if self.integers else self.precision.name,
             passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
             summary=_summary(errors, slope),
             errors=errors,
@@ -130,6 +192,20 @@ class _Diff:
             distributions=None if rule.kind == "values" else self._distributions(tally),
             maps=tally.canvas.maps if tally.canvas else None,
         )
+
+    def _pattern(
+        self, tally: Tally, witnesses: Witnesses, errors: Errors, slope: _Slope | None
+    ) -> tuple[Pattern | None, Plot | None]:
+        if errors.failing_rows:
+            with system.no_fork:
+                from softmaxkit.verify.diff import looks  # a pass needs none of it
+
+            return looks.pattern_of(
+                self.a, self.b, self.grid, self.rule.kind, Failure.of(tally, witnesses), tally.numbers
+            )
+        if slope and slope.share > 1:
+            return Pattern("row-factor", f"every row is off by a factor of {slope.factor:.6g}", "a scale", ()), None
+        return wording.nothing_compared(errors), None
 
     def _numbers(self, magnitude: Magnitude) -> dict[str, float]:
         precision = self.precision
@@ -143,7 +219,7 @@ class _Diff:
             "least_sloped": 2 * precision.smallest_normal,  # below, rounding and flushing are not relative
         }
 
-    def _examine(self, slab: Slab, tally: Tally) -> Array:
+    def _examine(self, slab: Slab, tally: Tally, witnesses: Witnesses) -> Array:
         """Returns the slab's part of the slope's sums."""
         counted, rows = slab.per_row(self.rows) if self.rows else None, slab.rows
         if self.form.by_rows:
@@ -157,6 +233,7 @@ class _Diff:
         if self.rule.kind == "logits":  # a shift can make a row's one live entry equal to anything
             rows["finite"] = rows["telling"] = np.maximum(rows["live"] - 1, 0)
         tally.add_rows(slab, counted, share)
+        witnesses.add(slab, counted, share)
         chosen = slice(None) if counted is None else counted
         if self.rule.kind != "values":
             self._add_distributions(tally, {name: values[chosen] for name, values in rows.items()})
@@ -167,8 +244,8 @@ class _Diff:
         rows = slab.rows
         slab.sweep(rules.find_sizes, self.form, self.screens)
         few_low, doublings = rows["low"] <= rules.MOST_LOW * rows["sized"], np.zeros(slab.row_count, int)
-        # At least half of a row must reach a level, and its mean then reaches half of that.
-        if (few_low & (rows["size"] > rows["sized"] * slab.numbers["magnitude"] * rules.ROW_LEVELS[0] / 2)).any():
+        # At least half of a row must reach a level, and its mean then reaches the magnitude.
+        if (few_low & (rows["size"] / np.maximum(rows["sized"], 1) > slab.numbers["magnitude"])).any():
             slab.sweep(rules.find_levels, self.form, self.screens)
             doublings = np.sum([2 * rows[f"reaching {level}"] > rows["sized"] for level in rules.ROW_LEVELS], 0)
         is_distribution = abs(rows["mass"] - 1) <= rules.MASS_SLACK

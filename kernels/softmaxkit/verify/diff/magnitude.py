@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softmaxkit import tiles
 from softmaxkit.dtypes import Array
 from softmaxkit.masks import HIGHEST_FILL
-from softmaxkit.sources import Region, Shape, Source, read_under, shape_of
-from softmaxkit.verify.comparing.tally import spread
+from softmaxkit.sources import Region, Source, read_under, shape_of
+from softmaxkit.verify.comparing import glimpses
+from softmaxkit.verify.comparing.glimpses import BOX_ENTRIES
 
-BOXES, BOX_ENTRIES = 64, 512  # of the first sample; a sparse tensor is sampled again with more
-ENOUGH = 256  # values that are neither 0 nor a fill
+ENOUGH = 256  # values that are neither 0 nor a fill. A sparse tensor is sampled again until it gives these
 CROWD, CROWD_WIDTH = 0.05, 0.03  # a fill is this share of the values within this distance; a normal has 1.5%
 MOST_DECILES = 16.0  # in the magnitude, in case most values are large ones; a normal median is 5.4 first deciles
 FILL_RATIO = 4.0  # a crowd this far above the median is a fill
@@ -27,22 +26,11 @@ def magnitude_of(source: Source, rows: Source | None) -> Magnitude:
     """It depends on the values and the shape alone: not on the order in memory, the tiles or the threads."""
     entries, size = BOX_ENTRIES, math.prod(source.shape)
     while True:
-        boxes = _boxes(source.shape, entries)
+        boxes = glimpses.boxes(source.shape, entries)
         sizes = np.sort(np.concatenate([_sizes(source, rows, box) for box in boxes]))
         if len(sizes) >= ENOUGH or sum(math.prod(shape_of(box)) for box in boxes) == size:
             return _without_crowds(sizes)
         entries *= 32
-
-
-def _boxes(shape: Shape, entries: int) -> list[Region]:
-    """Regions that hold about `BOXES` times `entries`, from all over the tensor."""
-    order = tuple(range(len(shape)))
-    box = tiles.grow((1,) * len(shape), shape, order, min(entries, tiles.CACHED_ENTRIES // 8))
-    counts = [-(-length // step) for length, step in zip(shape, box, strict=True)]
-    chosen = spread(math.prod(counts), BOXES * entries / math.prod(shape))
-    corners = np.transpose(np.unravel_index(chosen, counts)) * box
-    ends = np.minimum(corners + box, shape)
-    return [tuple(map(slice, corner, end)) for corner, end in zip(corners.tolist(), ends.tolist(), strict=True)]
 
 
 def _sizes(source: Source, rows: Source | None, box: Region) -> Array:

@@ -10,7 +10,8 @@ from softmaxkit.jit.expressions import Entries, Numbers, Term
 from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.values import require_choice, require_count, use_python_values
 from softmaxkit.verify.comparing import shares
-from softmaxkit.verify.tolerance import Precision, precision_of, require_limit
+from softmaxkit.verify.precision import Precision, precision_of
+from softmaxkit.verify.tolerance import require_limit
 
 Kind = Literal["values", "probabilities", "logits"]
 SIDES = ("expected", "observed")

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from softmaxkit.verify.diagnosis.causes import (
+    accumulators,
     axes,
+    exponentials,
     extremes,
     gradients,
     logits,
     masking,
+    order,
     precision,
     storage,
+    strides,
     sums,
     tiling,
     totals,
@@ -43,6 +47,9 @@ def per_row(sample: Sample) -> bool:
 # Faults in the logits, or in which of them are kept.
 AHEAD = {"empty-rows", "window-size", "causal-alignment", "mask-ignored", "mask-inverted", "mask-added"}
 AHEAD |= {"mask-broadcast", "unstated-mask", "wrong-bias", "wrong-scale", "softcap"}
+# Faults whose zeros or NaN are foretold by something else, and so count as evidence by themselves.
+FORETOLD = {"empty-rows", "no-max-shift", "max-seeded-zero", "wrong-maximum", "masked-block", "narrow-accumulator"}
+FORETOLD |= {"unwritten-rows", "tail-dropped"}
 
 
 class Known(NamedTuple):
@@ -77,10 +84,18 @@ KNOWN = (
           "Export at opset 13 or later, or move the axis to the end before the softmax and back after it."),
     Known("wrong-axis", axes.wrong_axis, always,
           "Pass the axis explicitly, and map it whenever the layout or the rank changes."),
+    Known("tail-dropped", sums.tail_dropped, always,
+          "Handle the last partial vector in every loop: the maximum, the sum and the store."),
     Known("max-seeded-zero", extremes.max_seeded_zero, on_logits,
           "Start the maximum at -inf or at the row's first entry. FLT_MIN is a tiny positive number."),
     Known("no-max-shift", extremes.no_max_shift, on_logits,
           "Subtract each row's maximum before exp."),
+    Known("wrong-maximum", extremes.wrong_maximum, on_logits,
+          "Take each row's maximum over all of its kept entries, after the scale and the bias."),
+    Known("masked-block", tiling.masked_block, on_logits,
+          "While the running maximum is -inf, subtract 0 instead, or skip the block."),
+    Known("nan-swallowed", extremes.nan_swallowed, forward,
+          "Let NaN through the maximum, the clamp and exp: it is the only sign of an earlier fault."),
     Known("window-size", masking.window_size, always,
           "A window of W keeps W keys, the diagonal included: i - W < j <= i."),
     Known("causal-alignment", masking.causal_alignment, always,
@@ -107,12 +122,14 @@ KNOWN = (
           "Remove one softmax: the model probably ends in one already."),
     Known("padding-in-sum", sums.padding_in_sum, on_logits,
           "Load -inf into the lanes beyond the row's end, or mask them out of the sum."),
-    Known("tail-dropped", sums.tail_dropped, always,
-          "Handle the last partial vector in every loop: the maximum, the sum and the store."),
     Known("unstated-mask", masking.unstated_mask, forward,
           "Give the check the mask, lengths or causal option that the other side used, or remove it there."),
     Known("wrong-bias", logits.wrong_bias, on_logits,
           "Pass the bias on to the kernel, and add it after the scale and the cap."),
+    Known("step-order", order.step_order, forward,
+          "Keep the order: scale, cap, bias, temperature, mask, and then the softmax."),
+    Known("rounded-normaliser", accumulators.rounded_normaliser, forward,
+          "Subtract the maximum first and the logarithm second: (x - max) - log(sum)."),
     Known("stale-sum", tiling.stale_sum, forward,
           "Multiply the running sum by exp(old maximum - new maximum) before adding a block."),
     Known("epsilon-added", sums.epsilon_added, forward,
@@ -123,6 +140,8 @@ KNOWN = (
           "Round the count of tiles up, and use 64-bit offsets."),
     Known("permuted-layout", storage.permuted_layout, always,
           "Convert between the layouts, or honour the strides, on the way in and on the way out."),
+    Known("wrong-stride", strides.wrong_stride, always,
+          "Pass each tensor's own row stride, or make it contiguous first."),
     Known("split-rows", tiling.split_rows, forward,
           "Merge every block's maximum and sum before any block is divided."),
     Known("log-of-softmax", extremes.log_of_softmax, forward,
@@ -131,18 +150,23 @@ KNOWN = (
           "Remove the clamp: exp of a very negative number is safely 0."),
     Known("low-precision", precision.low_precision, always,
           "Widen to f32 before scaling and subtracting the maximum, or accept the precision if it is intended."),
-    Known("unrounded-input", precision.unrounded_input, forward,
-          "The kernel may be right: the runtime kept f32 inside the graph. Save its input in f32 to be sure."),
-    Known("narrow-accumulator", sums.narrow_accumulator, forward,
+    Known("narrow-accumulator", accumulators.narrow_accumulator, forward,
           "Keep the sum in f32 or wider, and add long rows in blocks or pairs."),
     Known("quantised", precision.quantised, forward,
-          "Compare with a float output, or accept one step; saturate the winner instead of letting it wrap."),
+          "Compare with a float output, or allow one step with atol; saturate the winner instead of letting it wrap."),
     Known("wrong-scale", logits.wrong_scale, always,
           "Multiply by the scale and divide by the temperature once, in both passes. Only exp2 needs log2(e)."),
     Known("softcap", logits.softcap, on_logits,
           "Use the same cap on both sides."),
+    Known("inexact-exp", exponentials.inexact_exp, forward,
+          "Use the library's exp or a longer polynomial, or allow for the error with rtol if it is intended."),
+    Known("partial-sum", sums.partial_sum, always,
+          "Start the sum at the first entry, and add up every lane and every block."),
+    Known("scaled-result", sums.scaled_result, forward,
+          "Divide by the sum once, and by nothing else; check the scale of a quantised output."),
     Known("sink", sums.sink, on_logits,
           "Give both sides the same sinks, or remove the extra term from the denominator."),
 )
 # fmt: on
+FIXES = {known.id: known.fix for known in KNOWN}
 IDS = tuple(known.id for known in KNOWN)

@@ -1,6 +1,7 @@
 """Softmax along other axes than those asked for."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,8 @@ def _crossing_rows(sample: Sample, axes: Shape) -> Sample:
     errors = np.where((sample.shares > 1) & (sample.seen != sample.right), np.abs(sample.seen - sample.right), -1.0)
     entries = np.where(np.arange(count) % 2, spread, errors.argmax(1)[rows])
     through = np.stack([index[rows, entries] for index in sample.indices], 1)
-    return sampling.read_rows(sample.origin, axes, through, sample.failing[rows], BUDGET)
+    crossing = sampling.read_rows(sample.origin, axes, through, sample.failing[rows], BUDGET)
+    return replace(crossing, options=sample.options)
 
 
 def _spans_rows(rows: Sample) -> bool:
@@ -76,7 +78,7 @@ def _spans_rows(rows: Sample) -> bool:
 
 def _is_one_sum(rows: Sample, sample: Sample) -> bool:
     """An excerpt shows only proportions, so its mass must also suit a row that sums to 1."""
-    shift = fitting.row_factors(fitting.departure(sample, sample.right), 1.0, fitting.weights(sample))
+    shift = fitting.row_shifts(sample)
     if fitting.only_sums_differ(sample) and shift[sample.failing].min() > math.log(0.6):
         return False  # rows that share one sum can't each hold most of it
     mass = np.exp(rows.log_seen).sum(1)

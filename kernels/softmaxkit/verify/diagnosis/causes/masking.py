@@ -1,11 +1,13 @@
 """Faults in which entries are dropped, and in how."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from softmaxkit.dtypes import F64, Array
 from softmaxkit.masks import HIGHEST_FILL
+from softmaxkit.verify.diagnosis.causes import fitting
 from softmaxkit.verify.diagnosis.causes.reading import gather
 from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay, Replays
 from softmaxkit.verify.diagnosis.causes.sample import Sample
@@ -34,7 +36,7 @@ def unstated_mask(sample: Sample) -> Replays:
     uniform = (sample.seen == sample.seen[:, :1]).all(1, keepdims=True) & sample.failing[:, None]
     wrong = sample.shares > 1
     # Stray zeros leave the other entries as they were.
-    if (wrong & dropped).any() and (wrong & ~dropped).any() and not sample.open_ended:
+    if ((wrong & dropped).any(1) & (wrong & sample.telling).any(1)).any() and not sample.is_excerpt:
         masked = sample.keeping(mask=sample.keeps.get("mask", True) & ~dropped & ~uniform)
         summary = "dropped entries that the check keeps, and normalised the rest"
         yield Replay(masked, summary, {"causal": False}, proof=Proof.PATTERN)
@@ -56,7 +58,7 @@ def mask_added(sample: Sample) -> Replays:
 
 
 def mask_broadcast(sample: Sample) -> Replays:
-    if "mask" not in sample.keeps:
+    if "mask" not in sample.keeps.keys() & sample.origin.sources:
         return
     mask, shape = sample.origin.sources["mask"], sample.origin.evidence.problem.shape
     own = [axis for axis, length in enumerate(mask.shape) if length > 1]
@@ -77,18 +79,33 @@ def mask_after_softmax(sample: Sample) -> Replays:
 
 
 def weak_fill(sample: Sample) -> Replays:
-    for (fill, added), names in itertools.product(WEAK_FILLS, _subsets(sample)):
+    fills = dict.fromkeys(_fitted_fills(sample), Proof.FITTED) | dict.fromkeys(WEAK_FILLS, Proof.EXACT)
+    spared = [sample.empty, np.zeros(1, bool)][: 1 + bool(sample.empty.any())]  # a kernel may treat empty rows apart
+    for ((fill, added), proof), names, apart in itertools.product(fills.items(), _subsets(sample), spared):
         if fill + (sample.logits.max() if added else 0.0) - sample.peak.min() < UNDERFLOW:
             continue
-        filled = ~np.logical_and.reduce([sample.keeps[name] for name in names]) & ~sample.empty
-        others = sample.keeping(**dict.fromkeys(names)).kept & ~sample.empty
+        filled = ~np.logical_and.reduce([sample.keeps[name] for name in names]) & ~apart
+        others = sample.keeping(**dict.fromkeys(names)).kept & ~apart
         z = np.where(filled, (sample.logits if added else 0.0) + fill, sample.logits)
         summary = f"dropped entries by {'adding' if added else 'filling them with'} {fill:g}, which leaks into the sum"
-        yield Replay(sample.with_logits(np.where(others, z, -np.inf)), summary, {"fill": fill, "added": added})
+        yield Replay(
+            sample.with_logits(np.where(others, z, -np.inf)), summary, {"fill": fill, "added": added}, proof=proof
+        )
+
+
+def _fitted_fills(sample: Sample) -> Iterator[tuple[float, bool]]:
+    """A dropped entry's probability, beside a kept one's of its row, shows the logit that it was given."""
+    weight = fitting.weights(sample)
+    leaks = ~sample.kept & sample.telling & np.isfinite(sample.log_seen) & (weight > 0).any(1, keepdims=True)
+    taken = sample.log_seen + sample.log_total - fitting.row_shifts(sample)
+    largest = leaks & (sample.log_seen >= sample.log_seen.max(where=leaks, initial=-np.inf) - 2)
+    for added in (True, False) if leaks.any() else ():
+        fill = float(np.median((taken - sample.logits if added else taken)[largest]))
+        yield from ((value, added) for value in fitting.roundings(fill) if fill < 0)
 
 
 def causal_alignment(sample: Sample) -> Replays:
-    if "causal" not in sample.keeps:
+    if "causal" not in sample.keeps.keys() & sample.origin.judge.problem.ramps:
         return
     queries, keys = sample.origin.evidence.problem.shape[-2:]
     right, ahead = _diagonal(sample), _ahead(sample)
@@ -107,7 +124,7 @@ def causal_alignment(sample: Sample) -> Replays:
 
 
 def window_size(sample: Sample) -> Replays:
-    if "causal" not in sample.keeps:
+    if "causal" not in sample.keeps.keys() & sample.origin.judge.problem.ramps:
         return
     right, behind = sample.origin.evidence.options.window, _diagonal(sample) - _ahead(sample)
     widest = int(behind.max(where=_used(sample), initial=0)) + 1
@@ -127,7 +144,7 @@ def empty_rows(sample: Sample) -> Replays:
         summary = f"gave {'NaN' if name == 'nan' else name} on rows where nothing is kept"
         replay = _on_empty_rows(sample, np.asarray(value), summary, name)
         is_policy = not (sample.backward or sample.empty[~sample.failing].any() or "sinks" in sample.origin.sources)
-        yield replay._replace(accept_with={"empty_rows": name}) if is_policy else replay
+        yield replay._replace(accept_with={"empty_rows": name}) if is_policy and replay.accept_with else replay
     yield _on_empty_rows(sample, np.where(sample.kept, np.nan, sample.nothing), "gave NaN on rows of -inf", "nan")
     if sample.backward:
         yield _on_empty_rows(sample, sample.wide("dy") * sample.slope, "passed dy through empty rows", "dy")
@@ -155,7 +172,11 @@ def _on_empty_rows(sample: Sample, values: Array, summary: str, result: str) -> 
     """The fault touches no other row, and passing rows are right already."""
     failing = sample.part(sample.failing)
     # Comparing nothing is not a pass, and to the check a row with a sink is never empty.
-    accept = {} if sample.empty.all() or "sinks" in sample.origin.sources else {"empty_rows": "ignore"}
+    accept = (
+        {}
+        if not (sample.telling & (sample.seen != 0))[~sample.failing].any() or "sinks" in sample.origin.sources
+        else {"empty_rows": "ignore"}
+    )
     expected = np.broadcast_to(values, sample.observed.shape)[sample.failing] + failing.wide("add_to")
     return Replay(failing, summary, {"result": result}, accept, expected, failing.rounding_of(expected))
 

@@ -7,11 +7,15 @@ import numpy as np
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
-from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay, Replays, match
+from softmaxkit.options import Options
+from softmaxkit.verify.diagnosis.causes.replay import CHAIN_LIMIT, Replay, Replays, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample, log_sum
+from softmaxkit.verify.precision import Precision
+from softmaxkit.verify.records import Cause
 
 LEVELS = (256, 255, 128, 127, 32768, 32767, 65536, 65535)
-CHAIN_LIMIT = 2.0  # exp, the sum and the division are each rounded too
+# PyTorch rounds each result, JAX a Python number too, and a compiler may fuse the steps.
+ROUNDINGS = ("each step", "factors too", "divisors too", "once")
 
 
 def low_precision(sample: Sample) -> Replays:
@@ -56,21 +60,46 @@ def _rounded_to(sample: Sample, dtype: DType) -> Replays:
 
 def _logits_in(sample: Sample, dtype: DType) -> list[Array]:
     """z as f32 gives it, rounded once, and rounded after each step."""
-    options, compute = sample.options, sample.origin.judge.compute_dtype
     if np.array_equal(sample.logits, sample.wide("x"), True):
         return [sample.z]
+    x, bias = sample.wide("x"), sample.wide("bias") if "bias" in sample.inputs else None
+    ways = [(sample.origin.judge.compute_dtype, "each step"), *((dtype, rounding) for rounding in ROUNDINGS)]
+    logits = (stepwise_logits(x, bias, sample.options, *way).astype(F64) for way in ways)
+    return [np.where(sample.z == -np.inf, -np.inf, z) for z in logits]
 
-    def stepwise(dtype: DType) -> Array:
-        scores = _round(sample.wide("x") * _round(np.asarray(options.scale), compute), dtype)
-        if options.softcap:
-            cap = options.softcap
-            scores = _round(_round(np.tanh(_round(scores / cap, dtype)), dtype) * cap, dtype)
-        z = _round(
-            _round(scores + sample.wide("bias"), dtype) / _round(np.asarray(options.temperature), compute), dtype
-        )
-        return np.where(sample.z == -np.inf, -np.inf, z)
 
-    return [stepwise(compute), _round(sample.z, dtype), stepwise(dtype)]
+def stepwise_logits(x: Array, bias: Array | None, options: Options, dtype: DType, rounding: str) -> Array:
+    """z as code gives it that holds the scores in `dtype`, with one of `ROUNDINGS`."""
+    wide = np.promote_types(F32, dtype).type
+
+    def held(values: Array) -> Array:
+        return values if rounding == "once" else values.astype(dtype).astype(wide)
+
+    def factor(value: float) -> Array:
+        return held(np.asarray(wide(value))) if rounding.endswith("too") else np.asarray(wide(value))
+
+    z = x.astype(wide)
+    if options.scale != 1:
+        z = held(z / factor(1 / options.scale) if rounding.startswith("divisors") else z * factor(options.scale))
+    if cap := options.softcap:
+        z = held(held(np.tanh(held(z / factor(cap)))) * factor(cap))
+    if bias is not None:
+        z = z + bias.astype(wide)
+    return (held(z) / factor(options.temperature) if options.temperature != 1 else z).astype(dtype)
+
+
+def of_grid(grid: Precision) -> Cause:
+    """The cause of a result that is right but for its grid."""
+    if grid.is_uniform and not grid.name.endswith(("decimal", "decimals")):
+        levels = round(1 / grid.floor)
+        return Cause("quantised", f"gave results in {grid.name}", "", {"levels": levels, "wraps": False}, {})
+    summary = (
+        f"every value is a {grid.name} number, saved in a wider type"
+        if grid.dtype
+        else f"every value has only {grid.name}"
+    )
+    stated = {"out_dtype": grid.name} if grid.name in dtypes.OUTPUTS else {}
+    return Cause("low-precision", summary, "", {"dtype": grid.name, "stage": "output"}, stated)
 
 
 def _accepting(sample: Sample, dtype: DType) -> dict[str, Any]:
@@ -93,36 +122,20 @@ def _on_grid(sample: Sample, dtype: DType) -> bool:
     return np.array_equal(_round(sample.seen, dtype), sample.seen, equal_nan=True)
 
 
-def unrounded_input(sample: Sample) -> Replays:
-    """Looks for logits that give the observed values, and that round to the stored ones."""
-    dtype, slope = dtypes.in_native_order(sample.inputs["x"].dtype), sample.slope
-    if dtype not in (F16, BF16) or sample.open_ended:
-        return
-    x, name = sample.wide("x"), dtypes.name_of(dtype)
-    telling = np.isfinite(sample.z) & np.isfinite(sample.log_seen)
-    half_step = np.where(telling, np.exp2(np.floor(np.log2(np.abs(x)))) * float(dtypes.limits(dtype).eps) / 2, 0.0)
-    gap = sample.log_seen - sample.log_y
-    noise = np.abs(sample.seen) * sample.eps_out / 2 + sample.floor
-    reach = np.abs(half_step * slope) + (noise if sample.logarithmic else noise / sample.seen)
-    low = (gap - reach).max(1, keepdims=True, where=telling, initial=-np.inf)
-    high = (gap + reach).min(1, keepdims=True, where=telling, initial=np.inf)
-    moved = np.clip(np.nan_to_num((gap - (low + high) / 2) / slope), -half_step, half_step)
-    summary = f"worked on wider logits than the {name} copy that was saved"
-    accept = _accepting(sample, dtype)
-    yield Replay(sample.given(x=x + moved), summary, {"dtype": name}, accept, proof=Proof.PATTERN)
-
-
 def quantised(sample: Sample) -> Replays:
     if sample.logarithmic or sample.open_ended or not np.isfinite(sample.seen).all():
         return
-    if not ((sample.shares > 1) & (sample.seen > 0) & (sample.seen < 1)).any():
-        return  # 0 and 1 lie on every grid
-    for levels in LEVELS:
+    grid = sample.origin.evidence.coarse_grid
+    if grid and grid.is_uniform:
+        wrapped, levels = (sample.seen == 0) & (sample.right > 1 - grid.floor), round(1 / grid.floor)
+        summary = f"gave results in {grid.name}, and 1 wraps around to 0"
+        yield Replay(sample, summary, {"levels": levels, "wraps": True}, expected=np.where(wrapped, 0.0, sample.right))
+    # Too few different values to show a grid may still lie on a usual one. 0 and 1 lie on all.
+    for levels in LEVELS if not grid and ((sample.shares > 1) & (sample.seen > 0) & (sample.seen < 1)).any() else ():
         steps, right = np.round(sample.seen * levels), sample.right * levels
         wrapped = (steps == 0) & (right > levels - 1)
         steps = np.where(wrapped, 0.0, np.clip(steps, np.maximum(np.ceil(right - 1.01), 0.0), np.floor(right + 1.01)))
         # In a 16-bit result, neighbouring steps of the finer grids share one value.
         allowed = steps / levels * sample.eps_out + sample.floor
         summary = f"gave results in steps of 1/{levels}" + (", and 1 wraps around to 0" if wrapped.any() else "")
-        accept = {} if wrapped.any() else {"atol": float(f"{1.03 / levels:.3g}")}
-        yield Replay(sample, summary, {"levels": levels, "wraps": bool(wrapped.any())}, accept, steps / levels, allowed)
+        yield Replay(sample, summary, {"levels": levels, "wraps": bool(wrapped.any())}, {}, steps / levels, allowed)

@@ -11,6 +11,7 @@ from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.verify.diagnosis.causes import fitting
 from softmaxkit.verify.diagnosis.causes.sample import Sample
 
+CHAIN_LIMIT = 2.0  # for a kernel that also rounds exp, the sum and the division to 16 bits
 LARGEST_SHARE = 1e6  # so that a mean of squares is finite
 
 
@@ -46,6 +47,7 @@ class Match(NamedTuple):
 def match(replay: Replay) -> Match | None:
     """How well the replay gives every sampled row, failing or passing; None if it doesn't."""
     sample, expected = replay.sample, replay.sample.right if replay.expected is None else replay.expected
+    expected = sample.or_excused(expected, sample.seen)
     if replay.allowed is not None:
         if replay.expected is not None and _shares_within(sample.seen, sample.right, replay.allowed).max() <= 1:
             return None  # the allowance explains the failure, not the fault
@@ -88,4 +90,4 @@ def _plainly_differs(sample: Sample, expected: Array) -> bool:
     else:
         margin = np.asarray(1.0 if sample.logarithmic else 0.0)
     far = np.abs(sample.seen - expected) > 0.3 * (np.abs(expected) + margin) + 4 * sample.floor
-    return bool((far & sample.kept).any())
+    return bool(sample.or_excused(far & sample.kept, False).any())

@@ -1,7 +1,7 @@
 """A few rows of a failed check as a small problem of their own, [rows, entries], for causes to change and replay."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from softmaxkit import dtypes, reference
 from softmaxkit.binding import bind
 from softmaxkit.dtypes import F32, F64, Array
+from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.operations import Op
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
@@ -17,9 +18,27 @@ from softmaxkit.system import cached_property
 from softmaxkit.verify.bound.judging import Judge, judge
 from softmaxkit.verify.diagnosis.causes.reading import Indices
 from softmaxkit.verify.diagnosis.evidence import Evidence
-from softmaxkit.verify.tolerance import Tolerance, precision_of
+from softmaxkit.verify.precision import precision_of
+from softmaxkit.verify.tolerance import Tolerance
 
+OVERHEAD = 6000  # of an attempt, in entries
 PLAIN: dict[str, Any] = {"scale": 1.0, "temperature": 1.0, "softcap": None}
+
+
+class Effort:
+    """What a diagnosis may still replay, in entries. A count, unlike a clock, gives the same answer on any machine."""
+
+    def __init__(self, entries: int = 400_000) -> None:
+        self.left, self.is_fresh = entries, True
+
+    def affords(self, sample: "Sample", times: int = 1) -> bool:
+        """One attempt is always made."""
+        whole = 0 if sample.whole_logits is None else sample.whole_logits.size // 32
+        cost = times * (OVERHEAD + whole + sample.observed.size * (3 if sample.backward and sample.takes_logits else 2))
+        if cost > self.left and not self.is_fresh:
+            return False
+        self.left, self.is_fresh = self.left - cost, False
+        return True
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,7 @@ class Origin:
 
     evidence: Evidence
     judge: Judge
+    effort: Effort = field(default_factory=Effort)
 
     @property
     def sources(self) -> Mapping[str, Source]:
@@ -51,6 +71,10 @@ class Sample:
     length: int  # of a whole row
     whole_logits: Array | None = None  # of excerpted rows, where they could be read
     open_ended: bool = False  # the rest of each row's sum is unknown, so a replay holds only up to that sum
+    # While two faults are looked for:
+    excused: Array | None = None  # entries that the other fault has wiped out, and which agree with any replay
+    undone: Array | None = None  # what the other fault adds to each result or, for a softmax, to its logarithm
+    loose: bool = False  # a replay is wanted even if it only comes nearer
 
     def changed(self, **options: Any) -> "Sample":
         return replace(self, options=replace(self.options, **options))
@@ -68,7 +92,7 @@ class Sample:
 
     def with_logits(self, z: Array) -> "Sample":
         """The forward problem whose final logits are `z`, with nothing dropped."""
-        return self.changed(**PLAIN).given(x=z, bias=None, mask=None)
+        return replace(self.changed(**PLAIN), keeps={}).given(x=z, bias=None, mask=None)
 
     def with_term(self, logit: Array | float) -> "Sample":
         """With exp(logit) added to each row's sum."""
@@ -87,7 +111,43 @@ class Sample:
             failing=self.failing[rows],
             columns=self.columns[entries],
             whole_logits=None if self.whole_logits is None else self.whole_logits[rows],
+            excused=None if self.excused is None else cut(self.excused),
+            undone=None if self.undone is None else cut(self.undone),
         )
+
+    def thinned(self, count: int) -> "Sample":
+        """About so many entries, each row's peak among them. Their sums are then unknown."""
+        step = -(-self.observed.size // count)
+        entries = np.union1d(np.arange(0, len(self.columns), step | 1), self.log_y.argmax(1))
+        return replace(self.part(slice(None), entries), open_ended=True)
+
+    def reassessed(self) -> "Sample":
+        """With the rows that fail now, after a change."""
+        failing, evidence = np.asarray((self.shares > 1).any(1)), self.origin.evidence
+        first = tuple(min(self.firsts[failing].tolist(), default=evidence.failure.first_failing_row))
+        evidence = replace(evidence, failure=evidence.failure._replace(first_failing_row=first, where=()))
+        return replace(self, failing=failing, origin=replace(self.origin, evidence=evidence))
+
+    def less(self, result: Array) -> "Sample":
+        """With a fault taken out of the observed values, that would have given `result` by itself."""
+        change = result - self.right if self.adds_errors else np.log(result / self.right)
+        alike = (result == self.right) | (np.isnan(result) & np.isnan(self.right))
+        lost = ~(np.isfinite(change) | alike)
+        return replace(self, undone=np.where(lost | alike | ~self.telling, 0.0, change), excused=lost)
+
+    def _moved_by(self, values: Array, sign: float) -> Array:
+        if self.undone is None:
+            return values
+        return np.asarray(values + sign * self.undone if self.adds_errors else values * np.exp(sign * self.undone))
+
+    def or_excused(self, values: Array, otherwise: Array | float) -> Array:
+        return values if self.excused is None else np.where(self.excused, otherwise, values)
+
+    @property
+    def firsts(self) -> Array:
+        """The index of each row's first entry, [rows, axes]."""
+        axes = self.origin.evidence.problem.axes
+        return np.stack([index[:, 0] * (axis not in axes) for axis, index in enumerate(self.indices)], 1)
 
     @property
     def backward(self) -> bool:
@@ -100,6 +160,11 @@ class Sample:
     @property
     def logarithmic(self) -> bool:
         return self.options.operation.logarithmic
+
+    @property
+    def adds_errors(self) -> bool:
+        """Those of a softmax are factors."""
+        return self.backward or self.logarithmic
 
     @property
     def sibling(self) -> Op:
@@ -126,11 +191,28 @@ class Sample:
     @cached_property
     def seen(self) -> Array:
         """The observed values in f64."""
-        return self.observed.astype(F64)
+        seen = self._moved_by(self.observed.astype(F64), -1.0)
+        return seen if self.excused is None else np.where(self.excused, self.right, seen)
 
     @cached_property
     def log_seen(self) -> Array:
         return self.seen if self.logarithmic else np.log(self.seen)
+
+    @cached_property
+    def telling(self) -> Array:
+        """The observed values that are neither a dropped entry's, infinite nor NaN."""
+        seen = self.seen
+        return self.or_excused(np.isfinite(seen) & (seen > HIGHEST_FILL if self.nothing < 0 else seen != 0), False)
+
+    @property
+    def spoilt(self) -> Array:
+        """The rows in which NaN was observed."""
+        return np.asarray(np.isnan(self.seen).any(1))
+
+    def spoilt_in(self, rows: Array) -> Array:
+        """The right result, with NaN in these rows. Entries that take no part, and empty rows, may be written apart."""
+        apart = ((self.log_y == -np.inf) & (self.seen == self.right)) | ~rows[:, None]
+        return np.where(apart, self.right, np.nan)
 
     @cached_property
     def kept(self) -> Array:
@@ -196,9 +278,18 @@ class Sample:
 
     def judged(self, expected: Array | None = None) -> Array:
         """Each entry's error as a share of its allowance. A whole row's sum may err more than an excerpt's."""
-        shares = np.abs(judge(self.options, self.inputs, self.observed, self.tolerance, expected))
+        observed, faulty = self.observed, expected
+        if self.excused is not None:
+            faulty = self._moved_by(self.right if expected is None else expected, 1.0)
+            observed = np.where(self.excused, faulty.astype(observed.dtype), observed)
+        shares = np.abs(judge(self.options, self.inputs, observed, self.tolerance, faulty))
+        if expected is not None and not self.backward:
+            # The bound grows with the distance from the peak, so it would let anything stand on a dropped entry.
+            revived = (self.z == -np.inf) & np.isfinite(expected) & (expected != self.nothing)
+            size = np.abs(expected) + 1 if self.logarithmic else expected * (1 + np.abs(np.log(expected)) / 16)
+            shares = np.where(revived, np.fmin(np.abs(self.seen - expected) / self.rounding_of(size), np.inf), shares)
         slack = self.origin.judge.numbers["eps_sum"] / (2 * len(self.columns) ** 0.5 * self.eps_compute + self.eps_out)
-        return np.asarray(shares / max(1.0, slack) if self.is_excerpt else shares)
+        return self.or_excused(shares / max(1.0, slack) if self.is_excerpt else shares, 0.0)
 
     @cached_property
     def shares(self) -> Array:

@@ -18,7 +18,7 @@ from softmaxkit.verify.diagnosis.evidence import Evidence
 MOST_ROWS = 48
 USUAL_ENTRIES = 1 << 13  # of a sample, unless that leaves too few rows
 LONGEST_WHOLE_ROW = 1 << 16
-LONGEST_PLAIN_ROW = 1 << 18  # the largest vocabularies, in problems with few faults to try
+LONGEST_PLAIN_ROW = 160_000  # most vocabularies, in problems with few faults to try
 LONGEST_SUMMED_ROW = 1 << 21
 MOST_BYTES = 1 << 30  # as `bytes_per_entry` counts them
 EXCERPT_RUNS, RUN_ENTRIES = 4, 1024
@@ -47,9 +47,10 @@ def read_rows(origin: Origin, axes: Shape, through: Array, failing: Array, budge
     longest = LONGEST_PLAIN_ROW if _is_plain(origin.evidence) else LONGEST_WHOLE_ROW
     columns = np.arange(min(length, longest))
     if length > EXCERPT_RUNS * RUN_ENTRIES and (length > longest or cost > MOST_BYTES * budget):
-        starts = np.linspace(0, length - RUN_ENTRIES, EXCERPT_RUNS).astype(np.int64)
-        columns = (starts[:, None] + np.arange(RUN_ENTRIES)).ravel()
-    return read_entries(origin, _indices(origin, axes, through, columns), failing, columns, length)
+        columns = excerpt(origin.evidence.problem.shape, axes, origin.evidence.failure.worst_entry)
+    return read_entries(
+        origin, indices_of(origin.evidence.problem.shape, axes, through, columns), failing, columns, length
+    )
 
 
 def read_entries(origin: Origin, indices: Indices, failing: Array, columns: Array, length: int) -> Sample:
@@ -76,8 +77,18 @@ def _is_plain(evidence: Evidence) -> bool:
     return not (evidence.problem.drops or "bias" in evidence.inputs or options.softcap or options.from_logits)
 
 
-def _indices(origin: Origin, axes: Shape, through: Array, columns: Array) -> Indices:
-    shape = origin.evidence.problem.shape
+def excerpt(shape: Shape, axes: Shape, worst_entry: Shape | None) -> Array:
+    """The columns that stand for a long row: a few runs from its start to its end, and the one with the worst entry."""
+    lengths = [shape[axis] for axis in axes]
+    starts = np.linspace(0, math.prod(lengths) - RUN_ENTRIES, EXCERPT_RUNS).astype(np.int64)
+    if worst_entry:
+        worst = np.ravel_multi_index([worst_entry[axis] for axis in axes], lengths)
+        starts = np.append(starts, np.clip(worst - RUN_ENTRIES // 2, 0, starts[-1]))
+    return np.unique(starts[:, None] + np.arange(RUN_ENTRIES))
+
+
+def indices_of(shape: Shape, axes: Shape, through: Array, columns: Array) -> Indices:
+    """Of some columns of the rows through these indices."""
     along = dict(zip(axes, np.unravel_index(columns, [shape[axis] for axis in axes]), strict=True))
     return tuple(along[axis][None] if axis in along else through[:, axis, None] for axis in range(len(shape)))
 
@@ -91,7 +102,9 @@ def _with_the_rest(sample: Sample, rows: Array) -> Sample:
     z, rest = np.empty((len(rows), length), origin.judge.problem.compute_dtype), []
     for start in range(0, length, LONGEST_WHOLE_ROW):
         columns = np.arange(start, min(length, start + LONGEST_WHOLE_ROW))
-        piece = read_entries(origin, _indices(origin, axes, rows, columns), sample.failing, columns, length).z
+        piece = read_entries(
+            origin, indices_of(origin.evidence.problem.shape, axes, rows, columns), sample.failing, columns, length
+        ).z
         z[:, start : start + len(columns)] = piece
         rest.append(log_sum(np.where(np.isin(columns, sample.columns), -np.inf, piece)))
     return replace(sample.with_term(log_sum(np.hstack(rest))), whole_logits=z, open_ended=sample.backward)
@@ -99,13 +112,16 @@ def _with_the_rest(sample: Sample, rows: Array) -> Sample:
 
 def _failing_rows(evidence: Evidence, count: int) -> list[Shape]:
     """The worst, then others from all over the list, and the first."""
-    others = [row for row in dict.fromkeys(evidence.failing_rows) if row != evidence.first_failing_row]
+    others = [row for row in dict.fromkeys(evidence.failure.failing_rows) if row != evidence.failure.first_failing_row]
     chosen = _spread(others, max(1, count - 1))
-    return [*chosen, evidence.first_failing_row][:count]
+    return [*chosen, evidence.failure.first_failing_row][:count]
 
 
 def _passing_rows(evidence: Evidence) -> list[Shape]:
-    return [*([] if evidence.last_passing_row is None else [evidence.last_passing_row]), *evidence.passing_rows]
+    return [
+        *([] if evidence.failure.last_passing_row is None else [evidence.failure.last_passing_row]),
+        *evidence.failure.passing_rows,
+    ]
 
 
 def _spread(rows: Sequence[Shape], count: int) -> list[Shape]:

@@ -1,5 +1,6 @@
 """Values that lie in the wrong place, or that were never written."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -10,7 +11,7 @@ import numpy as np
 from softmaxkit.dtypes import Array
 from softmaxkit.layouts import LAYOUTS
 from softmaxkit.sources import Shape, Source
-from softmaxkit.verify.diagnosis.causes import sampling
+from softmaxkit.verify.diagnosis.causes import fitting, sampling, traits
 from softmaxkit.verify.diagnosis.causes.reading import SMALL_ENTRIES, Indices, gather
 from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay, Replays, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample
@@ -46,7 +47,8 @@ def permuted_layout(sample: Sample) -> Replays:
     for arrangement in _arrangements(evidence.problem.shape):
         name, places = arrangement.name, arrangement.places
         yield from _moved(sample, sources, ["observed"], places, name, f"wrote the right values in {name}")
-        if _mixes_rows(sample, places):
+        # Of long rows only proportions are compared, which any wrong sum leaves as they are.
+        if _mixes_rows(sample, places) and not (sample.is_excerpt and fitting.only_sums_differ(sample)):
             summary = f"took the tensors to be in {name}"
             yield from _moved(sample, sources, [*inputs, "observed"], places, name, summary)
         yield from _moved(sample, sources, inputs, places, name, f"took its input to be in {name}")
@@ -71,10 +73,10 @@ def _arrangements(shape: Shape) -> Iterator[Storage]:
         "channels-last order (NHWC for NCHW)": (0, *range(2, rank), 1),
         "channels-first order (NCHW for NHWC)": (0, rank - 1, *range(1, rank - 1)),
         "an order with the last two axes swapped": (*range(rank - 2), rank - 1, rank - 2),
-        **({"an order with axes 1 and 2 swapped": (0, 2, 1, 3)} if rank == 4 else {}),
+        **{f"the order of axes {list(order)}": order for order in itertools.permutations(range(rank * (rank <= 4)))},
     }
     for name, order in orders.items() if rank > 1 else ():
-        if (moving := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
+        if order and (moving := tuple(axis for axis in order if shape[axis] > 1)) not in seen:
             seen.add(moving)
             yield Storage(name, shape, shape, order)
     for name, (lanes, block_axis) in LAYOUTS.items():
@@ -117,6 +119,9 @@ def _moved(
         return Replay(moved, summary, {"layout": layout, "tensors": names})
 
     if sample.origin.evidence.problem.size <= SMALL_ENTRIES:
+        if sample.loose:
+            yield replay(sample)
+            return
         glimpse = sample.part(slice(1))
     else:
         glimpse, sample = _first_entries(sample.part(slice(1)), GLIMPSE_ENTRIES), _first_entries(sample, MOST_ENTRIES)
@@ -134,33 +139,42 @@ def _first_entries(sample: Sample, count: int) -> Sample:
 
 
 def unwritten_rows(sample: Sample) -> Replays:
-    problem, first = sample.origin.evidence.problem, sample.origin.evidence.first_failing_row
-    rows = tuple(index[:, :1] * (axis not in problem.axes) for axis, index in enumerate(sample.indices))
+    """The second sign is a sharp boundary, with nothing else to tell the rows on either side apart."""
+    problem, failure = sample.origin.evidence.problem, sample.origin.evidence.failure
+    first = failure.first_failing_row
     start = int(np.ravel_multi_index(first, problem.row_shape))
-    after = np.ravel_multi_index(rows, problem.row_shape) - start
-    where = f"is right up to row {list(first)}, and from there on holds" if start else "wrote nothing: it holds"
-    parameters = {"first_row": list(first), "rows": math.prod(problem.row_shape) - start}
-    for replay in (*_one_value(sample, after, start), *_junk(sample)):
-        yield replay._replace(summary=f"{where} {replay.summary}", parameters=parameters)
+    if not (start and sample.telling[~sample.failing].any()) or traits.shared_by_failing(sample):
+        return
+    later_rows = math.prod(problem.row_shape) - start
+    after = np.ravel_multi_index(tuple(sample.firsts.T), problem.row_shape) - start
+    ends = {f"from row {list(first)} on, it holds": after}
+    for axis in (one for one in failure.where if one.axis not in problem.axes and one.ranges[0][0] > 0):
+        if axis.ranges == ((first[axis.axis], axis.length - 1),):
+            where = f"from {first[axis.axis]} on along axis {axis.axis}, it holds"
+            ends[where] = np.where(sample.firsts[:, axis.axis] < first[axis.axis], -1, 1)
+    for where, after in ends.items():
+        for replay in (*_one_value(sample, after[:, None]), *_junk(sample, after)):
+            parameters = {"first_row": list(first), "rows": min(failure.failing_row_count, later_rows)}
+            yield replay._replace(summary=f"{where} {replay.summary}", parameters=parameters)
 
 
-def _one_value(sample: Sample, after: Array, start: int) -> Replays:
+def _one_value(sample: Sample, after: Array) -> Replays:
     """`after` counts each row from the first failing one, in the middle of which writing may have stopped."""
     rows, after = sample.part(after[:, 0] >= 0), after[after[:, 0] >= 0]
+    if not len(after):
+        return
     fill = rows.seen[after.argmax(), -1]
     filled = (rows.seen == fill) | (np.isnan(rows.seen) & np.isnan(fill))
     unwritten = (after > 0) | np.logical_and.accumulate(filled[:, ::-1], 1)[:, ::-1]
-    # NaN from the very first row on is more likely to have been computed than left behind.
-    if (fill == 0 or start) and unwritten.all(1).any() and np.count_nonzero(unwritten & (rows.shares > 1)) > 1:
+    if unwritten.all(1).any() and np.count_nonzero(unwritten & (rows.shares > 1)) > 1:
         expected = np.where(unwritten, fill, rows.right)
         allowed = np.where(unwritten, rows.floor, rows.rounding_of(np.abs(expected) + np.abs(rows.peak)))
         yield Replay(rows, f"only {'NaN' if np.isnan(fill) else f'{fill:g}'}", expected=expected, allowed=allowed)
 
 
-def _junk(sample: Sample) -> Replays:
-    evidence, rows = sample.origin.evidence, sample.part(sample.failing)
-    stops = evidence.last_passing_row is not None and evidence.last_passing_row < evidence.first_failing_row
-    if stops and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(rows):
+def _junk(sample: Sample, after: Array) -> Replays:
+    rows = sample.part(sample.failing)
+    if np.array_equal(after >= 0, sample.failing) and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(rows):
         summary = "values that have nothing to do with the input"
         yield Replay(rows, summary, expected=rows.seen, allowed=np.zeros(1), proof=Proof.PATTERN)
 

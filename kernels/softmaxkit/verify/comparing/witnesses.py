@@ -15,7 +15,8 @@ WORST, SPREAD = 8, 24
 
 
 class Witnesses:
-    def __init__(self) -> None:
+    def __init__(self, of_passing: bool = True) -> None:
+        self.of_passing = of_passing
         self._worst: list[tuple[float, Shape]] = []
         self._spread: dict[bool, list[Shape]] = {False: [], True: []}  # by whether they fail
         self.first_failing: Shape | None = None
@@ -23,6 +24,8 @@ class Witnesses:
         self._lock = threading.Lock()
 
     def add(self, slab: Slab, counted: Array | None, share: Array) -> None:
+        if not (self.of_passing or (share > 1).any()):
+            return
         share = slab.in_c_order(share if counted is None else np.where(counted, share, np.nan))
         failing, passing = np.flatnonzero(share > 1), np.flatnonzero(share <= 1)
         worst = failing[largest_places(share[failing], WORST)]

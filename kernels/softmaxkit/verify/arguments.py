@@ -1,0 +1,22 @@
+"""What the public functions of `verify` do alike with their arguments."""
+
+from typing import Any
+
+from softmaxkit import arrays, dtypes
+from softmaxkit.sources import InMemory, Source
+from softmaxkit.streaming import Limits
+from softmaxkit.values import require_count
+
+
+def compute_name(compute: Any) -> Any:
+    return compute if compute is None or isinstance(compute, str) else dtypes.name_of(dtypes.output_dtype(compute))
+
+
+def source_of(name: str, value: Any) -> Source:
+    return InMemory(arrays.to_numpy(name, value))
+
+
+def limits_of(max_memory: int, threads: int | None) -> Limits:
+    require_count("max_memory", max_memory)
+    require_count("threads", threads)
+    return Limits(int(max_memory), threads and int(threads))
