@@ -12,7 +12,7 @@ from softmaxkit_cli.records import EXIT_STATUS, INTERRUPTED
 
 def main() -> None:
     gc.disable()  # imports make objects by the hundred thousand, and no garbage
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no matrix is multiplied, and its idle threads spin
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each of our threads multiplies its own tiles
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
     _prepare_streams()
     status = _outcome()

@@ -10,4 +10,6 @@ INTERRUPTED = 130
 
 def new_record(command: str | None, **fields: object) -> Record:
     empty: Record = {"schema": SCHEMA, "command": command, "status": "ok", "error": None, "notes": [], "seconds": 0.0}
-    return empty | ({"causes": [], "pattern": None} if command == "check" else {}) | fields
+    return (
+        empty | ({"causes": [], "pattern": None} if command in ("check", "check-attention", "audit") else {}) | fields
+    )

@@ -57,11 +57,9 @@ def _present(record: Record, as_json: bool, verbose: bool, stream: IO[str]) -> N
     elif not record["error"] or record.get("tensors"):
         from softmaxkit_cli.reports.terminal import console_for
 
-        console = console_for(stream)
+        console, module = console_for(stream), record["command"].replace("-", "_")
         with console.capture() as report:
-            importlib.import_module(f"softmaxkit_cli.reports.{record['command']}").draw(
-                record | {"verbose": verbose}, console
-            )
+            importlib.import_module(f"softmaxkit_cli.reports.{module}").draw(record | {"verbose": verbose}, console)
         # In one piece, so that a reader who wants only the first line doesn't break the pipe.
         stream.write("".join(f"{line.rstrip()}\n" for line in report.get().splitlines()))
     stream.flush()

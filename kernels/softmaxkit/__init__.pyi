@@ -14,6 +14,7 @@ __all__ = [
     "SoftmaxkitError",
     "Verdict",
     "check",
+    "check_attention",
     "diff",
     "log_softmax",
     "log_softmax_backward",
@@ -80,6 +81,56 @@ def check(
         out_dtype: The result's type, if not the input's.
         grad: The gradient at the output. Selects the backward pass.
         add_to: Add the result to this gradient, which is only read.
+        threads: Threads to use, if not one for each core.
+    """
+
+def check_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    observed: Any,
+    *,
+    lse: Any = None,
+    order: Literal["bhsd", "bshd"] = "bhsd",
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    scale: float | None = None,
+    lse_base: Literal["e", "2", 2] = "e",
+    compute: Literal["f16", "bf16", "f32", "f64"] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    empty_rows: Literal["zero", "nan", "uniform", "ignore"] | None = None,
+    rows: Any = None,
+    max_memory: int = 134217728,
+    bias: Any = None,
+    sinks: Any = None,
+    mask: Any = None,
+    lengths: Any = None,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    causal: bool | Literal["top-left", "bottom-right"] = False,
+    window: int | None = None,
+    out_dtype: Any = None,
+    threads: int | None = None,
+) -> Verdict:
+    """Is `observed` softmax(scale q k^T) v, within what rounding explains? If not, `.causes` says why.
+
+    lse: the kernel's log-sum-exp for each query, to check as well. `lse_base` is that of its logarithm.
+    order: of four axes. Three are [B,S,H*D], and need `heads`.
+    kv_heads: of packed k and v, if their width doesn't show it. Query head h reads key head h // (heads / kv_heads).
+    scale: by default, 1 / sqrt(D).
+    The other keywords are `check`'s. Their tensors are laid on the scores, [B,H,Q,K].
+
+    Keywords:
+        bias: Added after the scale and the cap. It broadcasts.
+        sinks: One extra logit in each row's sum, or each head's.
+        mask: Bool, 0/1 or additive. True, 1 or an additive 0 keeps.
+        lengths: How many entries each row keeps, from its start.
+        softcap: Then cap it: C * tanh(s / C).
+        temperature: Divide by this last, after any bias.
+        causal: Keep keys up to each query. Unequal Q and K need an alignment.
+        window: Keep only the last W causal keys.
+        out_dtype: The result's type, if not the input's.
         threads: Threads to use, if not one for each core.
     """
 

@@ -57,7 +57,7 @@ class BatchJob(Job):
         label, text = str(self.jobs or "stdin"), self._read(files)
         count = sum(1 for _ in lines.job_lines(label, text))
         if not count:
-            raise CommandError(f"{label} holds no jobs; each line is a run, check or diff command")
+            raise CommandError(f"{label} holds no jobs; each line is a command such as run, check or diff")
         base = self.jobs.parent if self.jobs and self.jobs.is_file() else Path()
         base = base.absolute() if self.scheduler else base
         own = places_written([*self.reads, *self.writes])

@@ -15,7 +15,7 @@ from softmaxkit_cli import PROGRAM
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.jobs.base import Job
 
-NAMES = ("run", "check", "diff", "bench", "batch", "cases", "info", "backends")
+NAMES = ("run", "check", "check-attention", "diff", "bench", "batch", "cases", "info", "backends")
 LISTS = ("N[,N]", "NAME,NAME")  # how the help shows a flag that takes several values
 EXAMPLES = (
     "softmaxkit run logits.npy -o probabilities.npy",
@@ -77,7 +77,7 @@ def build(names: tuple[str, ...] = NAMES) -> Any:
     )
     app.callback(epilog=_epilog(EXAMPLES))(_options)
     for name in names:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
         summary = module.command.__doc__.splitlines()[0]
         app.command(name, cls=_Command, short_help=summary, epilog=_epilog(module.EXAMPLES))(module.command)
     return typer.main.get_command(app)

@@ -19,7 +19,9 @@ EXAMPLES = (
 
 def command(
     context: typer.Context,
-    jobs: Annotated[str, typer.Argument(metavar="JOBS", help="A run, check or diff command on each line. - is stdin.")],
+    jobs: Annotated[
+        str, typer.Argument(metavar="JOBS", help="A command on each line, such as run or check. - is stdin.")
+    ],
     output: Annotated[str, option("--output -o", "Where the JSON lines go. - is stdout.", "FILE")] = names.STREAM,
     processes: Annotated[
         int | None, option("--jobs -j", "Jobs to run at once. Default: 1.", "N", min=1, max=flags.MOST_THREADS)

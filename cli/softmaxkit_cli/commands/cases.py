@@ -1,11 +1,9 @@
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
 from softmaxkit import dtypes
-from softmaxkit.operations import Op
-from softmaxkit.verify.conformance.cases import OPS
-from softmaxkit.verify.conformance.templates import FEATURES
+from softmaxkit.verify.conformance.cases import FEATURES, SOFTMAXES, TEMPLATES
 from softmaxkit_cli.commands import flags
 from softmaxkit_cli.commands.flags import option
 from softmaxkit_cli.errors import CommandError
@@ -15,20 +13,21 @@ from softmaxkit_cli.jobs.cases import CasesJob
 EXAMPLES = (
     "softmaxkit cases kit --op softmax --dtype f16,f32",
     "softmaxkit cases kit --feature tails,range,long --seed 1",
+    "softmaxkit cases kit --op attention --dtype bf16",
     "softmaxkit batch kit/jobs.txt",
 )
-DTYPES = tuple(dtypes.OUTPUTS)
+OPS, DTYPES = tuple(TEMPLATES), tuple(dtypes.OUTPUTS)
 Several = list[str] | None
 
 
-def _filter(flag: str, choices: tuple[str, ...]) -> object:
-    return option(flag, f"Only these: {', '.join(choices)}. Default: all.", "NAME[,NAME]")
+def _filter(flag: str, choices: tuple[str, ...], default: str = "all") -> object:
+    return option(flag, f"Only these: {', '.join(choices)}. Default: {default}.", "NAME[,NAME]")
 
 
 def command(
     context: typer.Context,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the cases go. Your own files there are kept.")],
-    op: Annotated[Several, _filter("--op", OPS)] = None,
+    op: Annotated[Several, _filter("--op", OPS, " and ".join(SOFTMAXES))] = None,
     dtype: Annotated[Several, _filter("--dtype", DTYPES)] = None,
     feature: Annotated[Several, _filter("--feature", FEATURES)] = None,
     seed: Annotated[int, option("--seed", "The same seed gives the same inputs.", "N", min=0)] = 0,
@@ -39,7 +38,7 @@ def command(
         raise CommandError(f"{folder!r} is not a folder name")
     return CasesJob(
         folder=names.resolve(context.obj, folder),
-        ops=cast(tuple[Op, ...], _chosen("--op", op, OPS)),
+        ops=_chosen("--op", op or list(SOFTMAXES), OPS),
         dtypes=_chosen("--dtype", dtype, DTYPES),
         features=_chosen("--feature", feature, FEATURES),
         seed=seed,

@@ -18,6 +18,9 @@ Rtol = Annotated[float | None, verdict("--rtol", "Replace the part of the bound 
 Atol = Annotated[float | None, verdict("--atol", "Replace the bound's absolute part.", "A")]
 Rows = Annotated[str | None, verdict("--rows", "A mask of the rows to compare.", "TENSOR")]
 Verbose = Annotated[bool, option("--verbose -v", "Also print the statistics, and what was compared.")]
+SaveRepro = Annotated[
+    str | None, option("--save-repro", "On failure, write a few failing rows and their command here.", "DIR")
+]
 Report = Annotated[
     str | None, option("--report", "Also write a page with heat maps and a plot of the errors.", "FILE.html")
 ]

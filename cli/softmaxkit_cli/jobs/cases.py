@@ -10,16 +10,15 @@ from pathlib import Path
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import Array
-from softmaxkit.operands import OPERANDS
-from softmaxkit.operations import Op
 from softmaxkit.streaming import Progress
 from softmaxkit.verify.conformance import cases
 from softmaxkit.verify.conformance.cases import Case
-from softmaxkit_cli.errors import flags_for
+from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import npy
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.ledger import Ledger, numbered
 from softmaxkit_cli.jobs.base import Job
+from softmaxkit_cli.jobs.repro import check_words
 from softmaxkit_cli.records import Record
 
 JOBS, PARAMETERS, EXPECTED, OBSERVED = "jobs.txt", "case.json", "expected.npy", "observed.npy"
@@ -30,13 +29,15 @@ JOBS_TITLE = f"# Have your kernel write each case's {OBSERVED}, then run: softma
 class CasesJob(Job):
     command = "cases"
     folder: Path
-    ops: tuple[Op, ...]
+    ops: tuple[str, ...]
     dtypes: tuple[str, ...]
     features: tuple[str, ...]
     seed: int = 0
 
     def perform(self, files: Files, progress: Progress) -> Record:
         ledger, listed = Ledger(self.folder, self.command), [_listing(case) for case in self._cases()]
+        if not listed:
+            raise CommandError(f"{' and '.join(self.ops)} has no cases for {', '.join(self.features)}")
         ledger.require_own([JOBS, *(f"{case.name}/{name}" for case in self._cases() for name in _file_names(case))])
         outdated = size = 0
         for done, case in enumerate(self._cases()):
@@ -74,7 +75,7 @@ def _set_aside(result: Path) -> bool:
 
 
 def _input_files(case: Case) -> dict[str, str]:
-    return {operand: f"{operand}.npy" for operand in ("x", *case.template.operands)}
+    return {operand: f"{operand}.npy" for operand in case.makers}
 
 
 def _file_names(case: Case) -> list[str]:
@@ -82,8 +83,8 @@ def _file_names(case: Case) -> list[str]:
 
 
 def _listing(case: Case) -> Record:
-    paths = {OPERANDS[operand].keyword: f"{case.name}/{name}" for operand, name in _input_files(case).items()}
-    words = ["check", paths.pop("x"), f"{case.name}/{OBSERVED}", *flags_for(case.keywords | paths)]
+    paths = {operand: f"{case.name}/{name}" for operand, name in _input_files(case).items()}
+    words = check_words(paths | {"observed": f"{case.name}/{OBSERVED}"}, case.keywords)
     return {
         "name": case.name,
         "feature": case.template.feature,
@@ -102,11 +103,14 @@ def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
         "feature": case.template.feature,
         "purpose": case.template.purpose,
         "seed": case.seed,
-        "op": case.options.op,
+        "op": case.op,
         "direction": "backward" if "dy" in names else "forward",
         "dtype": case.dtype,
         "shape": case.template.shape,
-        "options": {"axis": -1, **case.template.options},
+        "options": {
+            **({"axis": -1} if case.template.x else {"scale": case.inputs["q"].shape[3] ** -0.5}),
+            **case.template.options,
+        },
         "inputs": {
             operand: {"file": names[operand], "dtype": dtypes.name_of(array.dtype), "shape": array.shape}
             for operand, array in case.inputs.items()

@@ -19,10 +19,18 @@ from softmaxkit_cli.jobs.request import Request, describe
 from softmaxkit_cli.records import Record
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     check: Check
     names: dict[str, TensorName]
     description: Record
+
+
+def partner(files: Files, name: TensorName, x: TensorName, captures: Captures) -> TensorName:
+    """The tensor that goes with x: by what its `*` matched or, in a file of several, by its name."""
+    name = name.filled(captures)
+    if captures and name.name is None and x.name in files.catalogue(name.path, raw=bool(name.dtype)).entries:
+        return name._replace(name=x.name)
+    return name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +73,13 @@ class CheckJob(Job):
         record = gaps.noted_in(verdicts.overall(tensors) | {"tensors": tensors, "repro": repro})
         return page.write(self.command, record, files.notes)
 
-    def _open(self, files: Files, x: TensorName, captures: Captures) -> _Pair:
-        opened, name = self.request.open(files, x, captures), self.observed.filled(captures)
-        if captures and name.name is None and x.name in files.catalogue(name.path, raw=bool(name.dtype)).entries:
-            name = name._replace(name=x.name)
+    def _open(self, files: Files, x: TensorName, captures: Captures) -> Pair:
+        opened, name = self.request.open(files, x, captures), partner(files, self.observed, x, captures)
         names = opened.names | {"observed": name} | ({"rows": self.rows.filled(captures)} if self.rows else {})
         observed, rows = files.numbers(name), files.tensor(names["rows"]) if self.rows else None
         with naming(names):
             check = Check(self.request.options, opened.inputs, observed, self.tolerance, rows)
-        return _Pair(
+        return Pair(
             check,
             names,
             describe(opened) | {"name": x.name, "observed": str(name), "out_dtype": dtypes.name_of(observed.dtype)},

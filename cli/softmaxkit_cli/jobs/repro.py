@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from softmaxkit import tiles
 from softmaxkit.operands import OPERANDS
 from softmaxkit.options import Options
 from softmaxkit.verify.check.checking import Check
-from softmaxkit.verify.check.reproduction import Reproduction, reproduce
+from softmaxkit.verify.check.reproduction import Reproduction
 from softmaxkit.verify.records import Verdict
 from softmaxkit.verify.tolerance import Tolerance
 from softmaxkit_cli.errors import CommandError, flags_for
@@ -26,7 +27,7 @@ def save(files: Files, folder: Path, check: Check, verdict: Verdict) -> Record:
     if folder.exists() and not folder.is_dir():
         raise CommandError(f"{folder} is not a folder; give --save-repro another name")
     folder.mkdir(parents=True, exist_ok=True)
-    ledger, found = Ledger(folder, "check"), reproduce(check.walk, verdict.failing_rows)
+    ledger, found = Ledger(folder, "check"), check.reproduction(verdict.failing_rows)
     tensors, script = _free_names(files, ledger)
     path = folder / tensors
     path.unlink(missing_ok=True)  # an earlier one may hold other operands
@@ -57,13 +58,24 @@ def _free_names(files: Files, ledger: Ledger) -> tuple[str, str]:
     )
 
 
+def check_words(tensors: Mapping[str, str], keywords: Mapping[str, object]) -> list[str]:
+    """The command that checks a problem, from its tensors' names."""
+    command, arguments = (
+        ("check-attention", ("q", "k", "v", "observed")) if "q" in tensors else ("check", ("x", "observed"))
+    )
+    flags = {
+        OPERANDS[key].keyword if key in OPERANDS else key: name for key, name in tensors.items() if key not in arguments
+    }
+    return [command, *(tensors[key] for key in arguments), *flags_for({**keywords, **flags})]
+
+
 def _command(path: Path, found: Reproduction, tolerance: Tolerance) -> str:
-    tensors = {OPERANDS[name].keyword if name in OPERANDS else name: f"{path}:{name}" for name in found.tensors}
-    words = ["softmaxkit", "check", tensors.pop("x"), tensors.pop("observed")]
-    keywords = _changed(found.options, Options(axis=(1,))) | _changed(tolerance, Tolerance()) | tensors
-    if "grad" in tensors and found.options.operation.from_output:
+    keywords = _changed(found.options, Options(axis=(1,))) | _changed(tolerance, Tolerance())
+    if "dy" in found.tensors and found.options.operation.from_output:
         keywords["from_logits"] = found.options.from_logits
-    return shlex.join(words + flags_for(keywords))
+    if "q" in found.tensors:
+        keywords = {name: value for name, value in keywords.items() if name != "axis"} | {"scale": found.options.scale}
+    return shlex.join(["softmaxkit", *check_words({name: f"{path}:{name}" for name in found.tensors}, keywords)])
 
 
 def _changed(settings: Options | Tolerance, usual: Options | Tolerance) -> dict[str, object]:

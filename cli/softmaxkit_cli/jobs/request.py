@@ -1,6 +1,6 @@
 """A problem as the command line states it, and how its files become the library's sources."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,22 +41,34 @@ class Request:
 
     def around(self, files: Files, x: Source, x_name: TensorName, captures: Captures = ()) -> Opened:
         names = {"x": x_name} | {operand: name.filled(captures) for operand, name in self.operands.items()}
-        inputs = {"x": x}
         with naming(names):
-            for operand in self.operands:
-                read = files.numbers if OPERANDS[operand].holds == "numbers" else files.tensor
-                inputs[operand] = read(names[operand])
-            if "mask" in inputs:
-                inputs["mask"] = self._read_mask(files, names["mask"], inputs["mask"], x.shape or (1,))
+            inputs = {"x": x} | self.read_operands(files, names, lambda: x.shape or (1,))
             problem, sources = bind(self.options, inputs)
-            for operand, source in inputs.items():
-                if OPERANDS[operand].broadcasts and 0 < len(source.shape) < len(problem.shape):
-                    files.note(f"{names[operand]} is laid on the input as {list(sources[operand].shape)}")
+            self.note_placements(files, names, inputs, sources)
             if not problem.takes_logits and not self.origin_stated:
                 _require_saved_output(problem, sources)
         return Opened(problem, sources, inputs, names)
 
-    def _read_mask(self, files: Files, name: TensorName, mask: Source, stored: Shape) -> Source:
+    def read_operands(
+        self, files: Files, names: Mapping[str, TensorName], shape: Callable[[], Shape]
+    ) -> dict[str, Source]:
+        """All but x, whose `shape` is asked for only if the mask's axes are given."""
+        operands: dict[str, Source] = {
+            operand: (files.numbers if OPERANDS[operand].holds == "numbers" else files.tensor)(names[operand])
+            for operand in self.operands
+        }
+        if "mask" in operands:
+            operands["mask"] = self._read_mask(files, names["mask"], operands["mask"], shape)
+        return operands
+
+    def note_placements(
+        self, files: Files, names: Mapping[str, TensorName], given: Mapping[str, Source], laid: Mapping[str, Source]
+    ) -> None:
+        for operand, source in given.items():
+            if OPERANDS[operand].broadcasts and 0 < len(source.shape) < len(laid[operand].shape):
+                files.note(f"{names[operand]} is laid on the input as {list(laid[operand].shape)}")
+
+    def _read_mask(self, files: Files, name: TensorName, mask: Source, x_shape: Callable[[], Shape]) -> Source:
         kind = self.mask_kind or masks.kind_of(mask, self.invert_mask)
         keeps = ("false" if self.invert_mask else "true") if mask.dtype == dtypes.BOOL else None
         if kind == "additive":
@@ -64,7 +76,7 @@ class Request:
         reading = f"{dtypes.name_of(mask.dtype)} {list(mask.shape)}: {keeps or int(not self.invert_mask)} keeps"
         files.note(f"mask {name} is {reading}")
         if self.mask_axes:
-            blocking = blocking_of(self.options, stored)
+            blocking = blocking_of(self.options, stored := x_shape())
             shape = blocking.logical_shape(stored) if blocking and len(mask.shape) < len(stored) else stored
             mask = reshaped(mask, _laid_on(name, mask.shape, shape, self.mask_axes))
             files.note(f"{name} is laid on the input as {list(mask.shape)}")

@@ -125,6 +125,8 @@ def _rows(tensor: Record) -> Iterator[Fact]:
             "empty rows",
             f"{empty['rows']:,}" + f", of which {empty['uniform']:,} accepted as uniform" * bool(empty["uniform"]),
         )
+    if tensor["lse"]:
+        yield "log-sum-exp", f"its worst error uses {share(tensor['lse']['worst_share'])} of its allowance"
     if tensor["nan_rows"]:
         yield "NaN rows", f"{tensor['nan_rows']:,}, from NaN or +inf in the input"
 

@@ -35,7 +35,11 @@ def duration(seconds: float) -> str:
 def computation(tensor: Record) -> str:
     """A problem's record in one phrase."""
     words = [tensor["op"] + (" backward" if tensor["direction"] == "backward" else "")]
-    words[0] += f" along axis {','.join(map(str, tensor['axis']))}"
+    words[0] += (
+        f" with scores {tensor['scores']}"
+        if "scores" in tensor
+        else f" along axis {','.join(map(str, tensor['axis']))}"
+    )
     for name, value in tensor["options"].items():
         words.append(
             name.replace("_", " ")

@@ -7,11 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from softmaxkit.dtypes import F32, F64, DType
+import numpy as np
+
+from softmaxkit.dtypes import F32, F64, Array, DType
 
 PER_ENTRY: dict[str, DType] = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
 Form = TypeVar("Form")
 Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering, & | and ~; or a Python float
+
+
+Room = Callable[[str, tuple[int, ...], DType], Array]  # gives the memory for a term that is kept for every entry
+
+
+def fresh_room(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.empty(shape, dtype)
 
 
 class Term(NamedTuple):

@@ -16,7 +16,7 @@ from softmaxkit.jit import compiler, target
 from softmaxkit.jit.builder import INDEX, POINTER, Function, Type, Value, Variable, maximum, minimum, select
 from softmaxkit.jit.conversions import decode
 from softmaxkit.jit.elementary import Elementary
-from softmaxkit.jit.expressions import PER_ENTRY, Entries, Expression, Numbers, Signature
+from softmaxkit.jit.expressions import PER_ENTRY, Entries, Expression, Numbers, Room, Signature, fresh_room
 
 BAND = 16  # entries of each row that are taken before moving across, so that totals stay in registers
 IDENTITIES = {"sum": 0.0, "fine sum": 0.0, "most": -math.inf}
@@ -41,11 +41,12 @@ def evaluate(
     rows: Mapping[str, Array],
     numbers: Mapping[str, float],
     narrow: bool = False,
+    room: Room = fresh_room,
 ) -> dict[str, Array]:
     """As the interpreter's. The innermost axis that is longer than 1 must hold a whole vector."""
     outer, _, inner = shape
     terms = {
-        name: np.empty(shape, PER_ENTRY[kind]) if kind in PER_ENTRY else np.empty(outer * inner)
+        name: room(name, shape, PER_ENTRY[kind]) if kind in PER_ENTRY else np.empty(outer * inner)
         for name, kind in signature.terms
     }
     for name, kind in signature.terms if inner > 1 else ():

@@ -180,6 +180,7 @@ class Verdict(Comparison):
     precision: str  # that the result was judged at
     case: str = field(repr=False)  # what was checked, in a phrase
     failing_rows: tuple[Shape, ...] = field(repr=False)  # the first entry of some, worst first
+    lse: Errors | None = None  # of attention's log-sum-exp
 
     def raise_if_failed(self, name: str | None = None) -> None:
         super().raise_if_failed(name or self.case)

@@ -32,6 +32,7 @@ class BoundForm(NamedTuple):
     unusual: bool = False  # some rows of the slab are empty or hold NaN
     takes_uniform: bool = False  # an empty row may be uniform
     has_sinks: bool = False
+    rounding: str | None = None  # how attention's scores were held in a narrow type
 
 
 At = Entries[BoundForm]
@@ -40,7 +41,7 @@ At = Entries[BoundForm]
 def find_peak(at: At) -> dict[str, Term]:
     """A row's peak is -inf if it is empty, and +inf if it holds NaN or +inf."""
     if at.form.takes_logits:
-        value = _z(at)
+        value = logit(at)
     else:
         x = at.entry("x")
         value = _kept(at, x if at.form.operation.logarithmic else at.where(at.equal(x, 0.0), -math.inf, x), -math.inf)
@@ -171,7 +172,8 @@ def _score(at: At) -> Numbers:
     return _capped(at) * at.number("softcap") if at.form.capped else at.entry("x") * at.number("scale")
 
 
-def _z(at: At) -> Numbers:
+def logit(at: At) -> Numbers:
+    """z, or -inf where it is dropped."""
     x = at.entry("x")
     if not at.form.rounds_logits:
         return _kept(at, x, -math.inf)
@@ -184,7 +186,7 @@ def _z(at: At) -> Numbers:
 
 def _distance(at: At) -> Numbers:
     """From the row's peak: 0 in an empty row."""
-    distance = at.smaller(at.row("peak") - _z(at), HUGE)
+    distance = at.smaller(at.row("peak") - logit(at), HUGE)
     return at.where(at.equal(at.row("peak"), -math.inf), 0.0, distance) if at.form.unusual else distance
 
 
@@ -193,7 +195,7 @@ def _logit_size(at: At) -> Numbers:
     if not at.form.rounds_logits:
         return 0.0
     size = abs(_score(at)) + abs(at.entry("bias")) if at.form.biased else abs(_score(at))
-    return at.where(_z(at) > -math.inf, at.smaller(size * at.number("inverse_temperature"), HUGE), 0.0)
+    return at.where(logit(at) > -math.inf, at.smaller(size * at.number("inverse_temperature"), HUGE), 0.0)
 
 
 def _drift(at: At) -> Numbers:

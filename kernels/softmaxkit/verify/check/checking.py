@@ -1,9 +1,8 @@
 """`check`: the verdict on a result, at the precision that it shows and with the habits that are right."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,10 +10,11 @@ from softmaxkit import dtypes, system
 from softmaxkit.binding import Geometry, bind
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
-from softmaxkit.sources import Source
+from softmaxkit.sources import Shape, Source
 from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
-from softmaxkit.verify.check.walk import Walk, Walked
+from softmaxkit.verify.check.reproduction import Reproduction, reproduce
+from softmaxkit.verify.check.walk import Accepted, Run, Walk, Walked
 from softmaxkit.verify.comparing import glimpses, views
 from softmaxkit.verify.comparing.tally import Tally
 from softmaxkit.verify.diagnosis.evidence import AsStored, Diagnosis, Evidence, Failure
@@ -22,7 +22,6 @@ from softmaxkit.verify.precision import Precision, precision_of
 from softmaxkit.verify.records import EmptyRows, RowSums, Verdict
 from softmaxkit.verify.tolerance import Tolerance
 
-Run = Callable[[Walk], Walked]
 EXP_OVERFLOWS = {"f32": 88.8, "f64": 709.8}
 WIDEST_TILE = 64  # a row length that this divides has no tail in any usual kernel
 
@@ -54,7 +53,10 @@ class Check:
         self, limits: Limits, progress: Progress = unwatched, *, with_maps: bool = False, independent: bool = False
     ) -> Verdict:
         """An `independent` check is of a result just computed: nothing is found out, and NumPy gives the right one."""
-        run = partial(Walk.run, limits=limits, progress=progress, with_maps=with_maps, independent=independent)
+
+        def run(walk: Walk) -> Walked:
+            return walk.run(limits, progress, with_maps, independent)
+
         found = None if independent else self._found()
         is_own = found is not None and self._is_own_type(found)
         walked = self._at_precision(run, found, is_own)
@@ -65,20 +67,40 @@ class Check:
         )
         if not walked.failing_rows:
             return self._record(walked, notes, Diagnosis([], wording.nothing_compared(walked.tally.errors())))
-        with system.no_fork:  # a pass needs none of these
-            from softmaxkit.verify.check import habits
-            from softmaxkit.verify.diagnosis.diagnosing import diagnose
-
         base, has_habits = walked.walk, not independent and (is_own or not found)
-        narrow_input = self._narrow_input()
-        if has_habits and (habit := habits.replayed(walked, run, narrow_input)):
+        if has_habits and (habit := self._habit(walked, run)):
             walked, notes = habit.walked, [*notes, habit.note]
         if not walked.failing_rows:
             return self._record(walked, notes, Diagnosis([], None))
-        diagnosis = diagnose(self._evidence(base, walked, None if is_own else found, narrow_input))
-        if has_habits and not diagnosis.causes and (habit := habits.fitted(base, walked, run, narrow_input)):
+        diagnosis = self._diagnosis(base, walked, None if is_own else found)
+        if has_habits and not diagnosis.causes and (habit := self._last_habit(base, walked, run)):
             return self._record(habit.walked, [*notes, habit.note], Diagnosis([], None))
         return self._record(walked, notes, diagnosis)
+
+    def reproduction(self, failing_rows: Sequence[Shape]) -> Reproduction:
+        return reproduce(self.walk, failing_rows)
+
+    def _habit(self, walked: Walked, run: Run) -> Accepted | None:
+        with system.no_fork:  # a pass needs none of these
+            from softmaxkit.verify.check import habits
+
+        return habits.replayed(walked, run, self._narrow_input())
+
+    def _last_habit(self, base: Walk, walked: Walked, run: Run) -> Accepted | None:
+        with system.no_fork:
+            from softmaxkit.verify.check import habits
+
+        return habits.fitted(base, walked, run, self._narrow_input())
+
+    def _diagnosis(self, base: Walk, walked: Walked, grid: Precision | None) -> Diagnosis:
+        with system.no_fork:
+            from softmaxkit.verify.diagnosis.diagnosing import diagnose
+
+        return diagnose(self._evidence(base, walked, grid))
+
+    def _holding(self) -> Precision:
+        """That of the input's values."""
+        return holding(self.walk.inputs["x"])
 
     def _found(self) -> Precision | None:
         found, declared = glimpses.found_precision(self.walk.observed), self.walk.judge.out
@@ -87,10 +109,10 @@ class Check:
 
     def _is_own_type(self, found: Precision) -> bool:
         """Whether input and result are both of one narrow float type, and were only saved in a wider one."""
-        return found.dtype is not None and found.dtype.itemsize > 1 and _holding(self.walk.inputs["x"]) == found
+        return found.dtype is not None and found.dtype.itemsize > 1 and self._holding() == found
 
     def _narrow_input(self) -> Precision | None:
-        held = _holding(self.walk.inputs["x"])
+        held = self._holding()
         return held if held.dtype is not None and held.dtype.itemsize == 2 else None
 
     def _at_precision(self, run: Run, found: Precision | None, is_own: bool) -> Walked:
@@ -103,7 +125,7 @@ class Check:
                 return walked
         return run(self.walk)
 
-    def _evidence(self, base: Walk, walked: Walked, grid: Precision | None, narrow_input: Precision | None) -> Evidence:
+    def _evidence(self, base: Walk, walked: Walked, grid: Precision | None) -> Evidence:
         return Evidence(
             options=base.options,
             inputs=base.inputs,
@@ -111,10 +133,10 @@ class Check:
             observed=self.walk.observed,
             tolerance=base.tolerance,
             failure=Failure.of(walked.tally, walked.witnesses),
-            highest_logit=walked.tally.largest["peak"],
+            highest_logit=walked.tally.largest.get("peak", 0.0),
             blocked=self.blocked,
             coarse_grid=grid,
-            narrow_input=narrow_input,
+            narrow_input=self._narrow_input(),
         )
 
     def _record(self, walked: Walked, notes: list[str], diagnosis: Diagnosis) -> Verdict:
@@ -160,7 +182,7 @@ class Check:
             yield "empty rows"
 
 
-def _holding(source: Source) -> Precision:
+def holding(source: Source) -> Precision:
     return glimpses.found_precision(source) or precision_of(source.dtype)
 
 

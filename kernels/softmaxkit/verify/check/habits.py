@@ -17,28 +17,22 @@ from softmaxkit.errors import BackendError, InputError
 from softmaxkit.problem import Problem
 from softmaxkit.sources import InMemory, Region, Source, compact_strides, everything, memory_order, read_under
 from softmaxkit.streaming import Limits
+from softmaxkit.verify.bound.roundings import ROUNDINGS, stepwise_logits
 from softmaxkit.verify.check.reproduction import reproduce
-from softmaxkit.verify.check.walk import Walk, Walked
+from softmaxkit.verify.check.walk import Accepted, Run, Walk, Walked
 from softmaxkit.verify.comparing.slabs import Readers
-from softmaxkit.verify.diagnosis.causes.precision import ROUNDINGS, stepwise_logits
 from softmaxkit.verify.diagnosis.causes.sample import PLAIN
 from softmaxkit.verify.precision import Precision
 
 TRIED_ROWS = 16
 LONGEST_ROW = 1 << 21
 MOST_LOST = 1e-3  # of a row's mass, in a serial sum
-Run = Callable[[Walk], Walked]
 
 
 class Habit(NamedTuple):
     note: str
     applied: Callable[[Walk], Walk]
     is_exact: bool = False  # one row that it mends is proof of it, whatever else is wrong
-
-
-class Accepted(NamedTuple):
-    note: str
-    walked: Walked
 
 
 def replayed(walked: Walked, run: Run, narrow_input: Precision | None) -> Accepted | None:

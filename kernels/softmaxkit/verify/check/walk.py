@@ -28,7 +28,8 @@ Adjust = Callable[[Problem, Readers, Region], Array]
 ADJUSTING_BYTES = 40  # for each entry
 
 
-class Walked(NamedTuple):
+@dataclass(frozen=True)
+class Walked:
     walk: "Walk"
     tally: Tally
     witnesses: Witnesses
@@ -89,6 +90,16 @@ class Walk:
             return counted
         filled: Array = slab.rows["peak"] > -np.inf
         return filled if counted is None else filled & counted
+
+
+Run = Callable[[Walk], Walked]
+
+
+class Accepted(NamedTuple):
+    """A habit that is right, and the walk with it."""
+
+    note: str
+    walked: Walked
 
 
 class _AnyOrder:

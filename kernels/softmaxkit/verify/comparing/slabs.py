@@ -9,7 +9,7 @@ import numpy as np
 from softmaxkit import dtypes, system, tiles
 from softmaxkit.dtypes import Array
 from softmaxkit.jit import interpreter
-from softmaxkit.jit.expressions import PER_ENTRY, Expression
+from softmaxkit.jit.expressions import PER_ENTRY, Expression, Room, fresh_room
 from softmaxkit.sources import Region, Shape, Source, broadcast_region, read_under, shape_of
 from softmaxkit.streaming import Progress, unwatched
 from softmaxkit.system import cached_property
@@ -191,14 +191,8 @@ class Slab:
         return outcomes
 
     def evaluate(self, expression: Expression, form: Hashable, tile: Tile, narrow: bool = False) -> Rows:
-        signature = interpreter.signature_of(expression, form)
-        operands = {name: tile[name] for name in signature.entries}
-        if self._compiles(tile):
-            with system.no_fork:
-                from softmaxkit.jit import sweeps  # LLVM is slow to import, and small tensors need none
-
-            return sweeps.evaluate(expression, form, signature, tile.shape, operands, self.rows, self.numbers, narrow)
-        return interpreter.evaluate(expression, form, tile.shape, operands, self.rows, self.numbers)
+        operands = {name: tile[name] for name in interpreter.signature_of(expression, form).entries}
+        return evaluate(expression, form, tile.shape, operands, self.rows, self.numbers, self._compiles(tile), narrow)
 
     def in_c_order(self, values: Array) -> Array:
         """Values for each row, as the tensor's indices count them."""
@@ -228,6 +222,27 @@ class Slab:
         """Values that broadcast to one per row, in the order of `rows`."""
         full = values if values.shape == self.lengths else np.broadcast_to(values, self.lengths)
         return full.transpose(self.grid.order).ravel()
+
+
+def evaluate(
+    expression: Expression,
+    form: Hashable,
+    shape: tuple[int, int, int],
+    operands: Mapping[str, Array],
+    rows: Rows,
+    numbers: Mapping[str, float],
+    compiled: bool,
+    narrow: bool = False,
+    room: Room = fresh_room,
+) -> Rows:
+    """One sweep over compact operands, by generated code or by NumPy."""
+    if not compiled:
+        return interpreter.evaluate(expression, form, shape, operands, rows, numbers)
+    with system.no_fork:
+        from softmaxkit.jit import sweeps  # LLVM is slow to import, and small tensors need none
+
+    signature = interpreter.signature_of(expression, form)
+    return sweeps.evaluate(expression, form, signature, shape, operands, rows, numbers, narrow, room)
 
 
 def places(region: Region, shape: Shape) -> Array:

@@ -40,6 +40,18 @@ class Rearranged:
         return self.source.read(own).transpose(self.order)
 
 
+class Part:
+    """A region of a source."""
+
+    def __init__(self, source: Source, region: Region) -> None:
+        self.source, self.region, self.dtype, self.strides = source, region, source.dtype, source.strides
+        self.shape = shape_of(region)
+
+    def read(self, region: Region) -> Array:
+        pairs = zip(self.region, region, strict=True)
+        return self.source.read(tuple(slice(own.start + part.start, own.start + part.stop) for own, part in pairs))
+
+
 class _Broadcast:
     def __init__(self, source: Source, shape: Shape) -> None:
         self.source, self.shape, self.dtype, self.strides = source, shape, source.dtype, source.strides

@@ -24,7 +24,7 @@ class Template(NamedTuple):
     name: str
     purpose: str
     shape: Shape
-    x: Maker = normal(2)
+    x: Maker | None = normal(2)  # attention has q, k and v among its operands instead
     options: Mapping[str, Any] = {}
     operands: Mapping[str, Maker] = {}  # each is given x's shape
 
@@ -76,7 +76,7 @@ def _right_padding(rng: Generator, shape: Shape) -> Array:
     return np.asarray(np.arange(shape[-1]) < lengths)
 
 
-def _left_padding(rng: Generator, shape: Shape) -> Array:
+def left_padding(rng: Generator, shape: Shape) -> Array:
     return _right_padding(rng, shape)[..., ::-1]
 
 
@@ -84,11 +84,11 @@ def _lengths(rng: Generator, shape: Shape) -> Array:
     return np.arange(shape[0], dtype=np.int32)
 
 
-def _per_head(rng: Generator, shape: Shape) -> Array:
+def per_head(rng: Generator, shape: Shape) -> Array:
     return rng.normal(2, 1, shape[1])
 
 
-def _shared_bias(rng: Generator, shape: Shape) -> Array:
+def shared_bias(rng: Generator, shape: Shape) -> Array:
     return rng.normal(0, 2, (1, *shape[1:]))
 
 
@@ -145,7 +145,7 @@ def _masked() -> Iterator[Template]:
         for queries, keys in ((5, 19), (19, 5), (1, 33)):
             name = f"{alignment}-{queries}x{keys}"
             yield case(name, "the other alignment", (2, 2, queries, keys), options={"causal": alignment})
-    operands = {"mask": _left_padding}
+    operands = {"mask": left_padding}
     yield case(
         "left-padding", "empty rows in a causal batch", (3, 2, 9, 9), options={"causal": True}, operands=operands
     )
@@ -161,7 +161,7 @@ def _transformed() -> Iterator[Template]:
     yield Template("scale", "negative-scale", "a maximum taken before scaling", (8, 37), normal(40), {"scale": -1.5})
     yield Template("scale", "temperature", "multiplying by the temperature", (8, 37), options={"temperature": 0.7})
     heads, options = (2, 3, 5, 19), {"scale": 0.5}
-    yield Template("bias", "bias", "a bias that is scaled too", heads, options=options, operands={"bias": _shared_bias})
+    yield Template("bias", "bias", "a bias that is scaled too", heads, options=options, operands={"bias": shared_bias})
     yield Template(
         "softcap", "softcap", "a cap left out, or before the scale", heads, normal(40), options | {"softcap": 30.0}
     )
@@ -169,9 +169,7 @@ def _transformed() -> Iterator[Template]:
     yield Template(
         "softcap", "masked-softcap", "a mask before the cap", (8, 37), normal(4), capped, {"mask": _scattered}
     )
-    yield Template(
-        "sinks", "sinks", "a sink left out, or scaled", heads, options=options, operands={"sinks": _per_head}
-    )
+    yield Template("sinks", "sinks", "a sink left out, or scaled", heads, options=options, operands={"sinks": per_head})
 
 
 def _backward() -> Iterator[Template]:
@@ -187,4 +185,3 @@ def _backward() -> Iterator[Template]:
 
 
 TEMPLATES = (*_plain(), *_on_other_axes(), *_masked(), *_transformed(), *_backward())
-FEATURES = tuple(dict.fromkeys(template.feature for template in TEMPLATES))

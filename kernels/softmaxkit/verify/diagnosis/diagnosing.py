@@ -10,9 +10,9 @@ import numpy.polynomial
 from softmaxkit.dtypes import F32
 from softmaxkit.verify.bound.judging import Judge
 from softmaxkit.verify.diagnosis import looks, pairs
-from softmaxkit.verify.diagnosis.causes import FIXES, precision
+from softmaxkit.verify.diagnosis.causes import FIXES, KNOWN, Table, precision
 from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay, match
-from softmaxkit.verify.diagnosis.causes.sample import Sample
+from softmaxkit.verify.diagnosis.causes.sample import Origin, Sample
 from softmaxkit.verify.diagnosis.causes.sampling import sample_of
 from softmaxkit.verify.diagnosis.evidence import Diagnosis, Evidence
 from softmaxkit.verify.diagnosis.explaining import explain
@@ -26,24 +26,32 @@ FEWEST_PARTIAL = 12  # values that a fault of only some rows must account for
 
 def diagnose(evidence: Evidence) -> Diagnosis:
     with np.errstate(all="ignore"):
-        sample = sample_of(evidence)
-        causes = _with_grid(evidence, next(filter(None, accounts(sample)), []))
+        sample = sample_of(Origin(evidence, judge_of(evidence)))
+        causes = causes_of(sample, KNOWN)
         return Diagnosis(causes, *looks.pattern_of(sample, causes))
 
 
-def accounts(sample: Sample) -> Iterator[list[Cause]]:
+def judge_of(evidence: Evidence) -> Judge:
+    return Judge(evidence.options, evidence.inputs, evidence.observed.dtype, evidence.tolerance)
+
+
+def causes_of(sample: Sample, known: Table) -> list[Cause]:
+    return _with_grid(sample.origin.evidence, next(filter(None, _accounts(sample, known)), []))
+
+
+def _accounts(sample: Sample, known: Table) -> Iterator[list[Cause]]:
     """From the simplest on. Most are empty."""
     if np.isnan(sample.seen[sample.failing & sample.empty[:, 0]]).any():
-        yield _in_different_rows(sample)
-    yield _causes(sample)
-    yield _in_failing_rows(sample)
-    yield _in_different_rows(sample)
+        yield _in_different_rows(sample, known)
+    yield _causes(sample, known)
+    yield _in_failing_rows(sample, known)
+    yield _in_different_rows(sample, known)
     coarse = _coarsely(sample)
     if coarse:
-        yield _unaccepted(_causes(coarse, Proof.FITTED))
-    yield pairs.explain_pair(sample)
+        yield _unaccepted(_causes(coarse, known, Proof.FITTED))
+    yield pairs.explain_pair(sample, known)
     if coarse:
-        yield _unaccepted(pairs.explain_pair(coarse))
+        yield _unaccepted(pairs.explain_pair(coarse, known))
 
 
 def _coarsely(sample: Sample) -> Sample | None:
@@ -56,8 +64,7 @@ def _coarsely(sample: Sample) -> Sample | None:
     else:
         return None
     evidence = replace(sample.origin.evidence, tolerance=tolerance)
-    judge = Judge(evidence.options, evidence.inputs, evidence.observed.dtype, tolerance)
-    origin = replace(sample.origin, evidence=evidence, judge=judge)
+    origin = replace(sample.origin, evidence=evidence, judge=judge_of(evidence))
     coarse = replace(sample, origin=origin, tolerance=tolerance).reassessed()
     return coarse if coarse.shares.max() >= GROSS else None
 
@@ -66,16 +73,16 @@ def _unaccepted(causes: list[Cause]) -> list[Cause]:
     return [cause._replace(accept_with={}) for cause in causes]
 
 
-def _causes(sample: Sample, weakest: Proof = Proof.PATTERN) -> list[Cause]:
-    return [finding.cause for finding in explain(sample) if finding.proof <= weakest]
+def _causes(sample: Sample, known: Table, weakest: Proof = Proof.PATTERN) -> list[Cause]:
+    return [finding.cause for finding in explain(sample, known) if finding.proof <= weakest]
 
 
-def _in_failing_rows(sample: Sample) -> list[Cause]:
+def _in_failing_rows(sample: Sample, known: Table) -> list[Cause]:
     failing = sample.part(sample.failing)
     if sample.failing.all() or np.count_nonzero(failing.telling & (failing.shares > 1)) < FEWEST_PARTIAL:
         return []
     # A fault of the sum has one value in each row to go by.
-    causes = _causes(failing, Proof.FITTED) if len(failing.failing) > 2 or not _is_only_sums(failing) else []
+    causes = _causes(failing, known, Proof.FITTED) if len(failing.failing) > 2 or not _is_only_sums(failing) else []
     return [
         one._replace(summary=f"in the failing rows only, {one.summary}", accept_with={}, partial=True) for one in causes
     ]
@@ -85,12 +92,12 @@ def _is_only_sums(sample: Sample) -> bool:
     return match(Replay(replace(sample, open_ended=True), "")) is not None
 
 
-def _in_different_rows(sample: Sample) -> list[Cause]:
+def _in_different_rows(sample: Sample, known: Table) -> list[Cause]:
     """Rows that are empty, or hold no numbers, go wrong in a way of their own, which must not hide a second fault."""
     for apart in (sample.empty[:, 0], sample.spoilt | ~sample.telling.any(1)):
         apart = apart & sample.failing
-        if apart.any() and (sample.failing & ~apart).any() and (first := _causes(sample.part(~apart))):
-            second = _causes(sample.part(apart | ~sample.failing))
+        if apart.any() and (sample.failing & ~apart).any() and (first := _causes(sample.part(~apart), known)):
+            second = _causes(sample.part(apart | ~sample.failing), known)
             if (
                 second
                 and first[0].id not in (second[0].id, "unwritten-rows")

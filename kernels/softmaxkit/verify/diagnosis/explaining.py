@@ -3,13 +3,16 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from softmaxkit.verify.diagnosis.causes import FORETOLD, KNOWN, Known
+import numpy as np
+
+from softmaxkit.verify.diagnosis.causes import FORETOLD, Known, Table, fitting
 from softmaxkit.verify.diagnosis.causes.replay import Match, Proof, Replay, match, mean_error
 from softmaxkit.verify.diagnosis.causes.sample import Sample
 from softmaxkit.verify.records import Cause
 
 EQUAL, COMPARABLE = 1.1, 2.0  # ratios between the errors of two matches
 SCREENED, SCREENED_ENTRIES = ("inexact-exp", "low-precision"), 1 << 13  # slow causes, first tried on so few
+NEARER = 0.7
 NEARLY = 4.0  # a share of the allowance that is too small to diagnose while the sums are unknown
 NEGLIGIBLE = 0.02  # an error that is this small a share of the allowance tells no two matches apart
 
@@ -26,7 +29,7 @@ class Finding(NamedTuple):
         return self.replay.proof
 
 
-def explain(sample: Sample, among: tuple[Known, ...] = KNOWN) -> list[Finding]:
+def explain(sample: Sample, among: Table) -> list[Finding]:
     """Those that fit equally well, best first."""
     if not sample.origin.effort.affords(sample):
         return []
@@ -51,7 +54,7 @@ def _findings(known: Known, sample: Sample) -> list[Finding]:
         return []  # zeros and NaN are what many faults leave
     matches = (found for found in map(match, known.replays(sample)) if found and _is_decisive(found, sample))
     return [
-        Finding(cause_of(known, replay), replay, error if replay.allowed is None else None)
+        Finding(cause_of(known, replay), replay, error if replay.allowed is None and not replay.is_recognised else None)
         for replay, error, _ in matches
     ]
 
@@ -59,7 +62,11 @@ def _findings(known: Known, sample: Sample) -> list[Finding]:
 def _is_decisive(found: Match, sample: Sample) -> bool:
     """A free parameter, a raised limit or a wider bound can make a slight failure match without being its cause."""
     replay = found.replay
+    if replay.is_recognised:
+        return True
     if found.worst > max(1.0, float(sample.shares.max()) / COMPARABLE):
+        return False
+    if not (sample.origin.shows_entries or sample.spoilt.any() or _comes_nearer(replay, sample)):
         return False
     same_rows = replay.sample.observed is sample.observed and replay.sample.options.op == sample.options.op
     if same_rows and replay.allowed is None and replay.sample.options.out_dtype == sample.options.out_dtype:
@@ -67,6 +74,16 @@ def _is_decisive(found: Match, sample: Sample) -> bool:
         if unchanged.max() <= 1 or (replay.proof != Proof.EXACT and COMPARABLE * found.error > mean_error(unchanged)):
             return False
     return replay.proof != Proof.FITTED or COMPARABLE * found.error < mean_error(sample.shares)
+
+
+def _comes_nearer(replay: Replay, sample: Sample) -> bool:
+    """In the failing rows, and by one measure: a replay through values has a wider allowance than the right result."""
+    if len(replay.sample.failing) != len(sample.failing):
+        return True
+    expected = np.broadcast_to(replay.sample.right if replay.expected is None else replay.expected, sample.seen.shape)
+    sides = (replay.sample.part(sample.failing), expected), (sample.part(sample.failing), sample.right)
+    after, before = (mean_error(np.abs(fitting.misfit_of(rows)(result[sample.failing]))) for rows, result in sides)
+    return sample.open_ended or after <= NEARER * before
 
 
 def _best(findings: list[Finding]) -> list[Finding]:

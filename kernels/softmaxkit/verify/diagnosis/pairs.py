@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxkit.dtypes import Array
-from softmaxkit.verify.diagnosis.causes import KNOWN, Known, fitting
+from softmaxkit.verify.diagnosis.causes import Table, fitting
 from softmaxkit.verify.diagnosis.causes.replay import Proof, Replay
 from softmaxkit.verify.diagnosis.causes.sample import Sample
 from softmaxkit.verify.diagnosis.explaining import Finding, cause_of, explain
@@ -18,7 +18,7 @@ LEAST_GAIN = 0.2  # of one kind of misfit, that a first fault must mend
 FEWEST_WRONG = 6  # entries
 MOST_TRIED = 8  # first faults
 RANKED_ENTRIES = 1 << 14  # of a sample on which every first fault is tried
-READ_AGAIN = ("permuted-layout", "wrong-stride")  # and so would undo a first fault
+READ_AGAIN = ("permuted-layout", "wrong-stride", "head-mapping", "axis-order")  # and so would undo a first fault
 READ_WITH_OPTIONS = ("wrong-axis", "flattened-axes")
 F16_RANGE, F32_RANGE = 10.0, 60.0  # of peaks, well within which exp needs no shift
 UNRELATED = 16.0  # the misfit of a value that says nothing
@@ -34,6 +34,9 @@ class Misfit(NamedTuple):
 
     @classmethod
     def of(cls, sample: Sample) -> "Misfit":
+        if not sample.origin.shows_entries:
+            errors = np.abs(fitting.misfit_of(sample)(sample.right))
+            return cls(0.0, 0.0, float(np.log1p(np.maximum(errors - 1, 0)).mean()), 0.0)
         right, weight = sample.right, fitting.weights(sample)
         dropped = right == sample.nothing if sample.backward else sample.log_y == -np.inf
         visible = ~dropped & np.isfinite(right) & (np.abs(right) > 4 * sample.floor if sample.nothing == 0 else True)
@@ -57,13 +60,13 @@ class Misfit(NamedTuple):
 NEGLIGIBLE = Misfit(0.0, 0.02, 0.02, 0.0)
 
 
-def explain_pair(sample: Sample) -> list[Cause]:
+def explain_pair(sample: Sample, table: Table) -> list[Cause]:
     if sample.open_ended or np.count_nonzero(sample.shares > 1) < FEWEST_WRONG:
         return []  # two faults can be bent to fit so little
     best: tuple[tuple[int, float], list[Cause]] | None = None
-    for first, rest in islice(_first_faults(sample), MOST_TRIED):
+    for first, rest in islice(_first_faults(sample, table), MOST_TRIED):
         barred = (first.cause.id, *READ_AGAIN, *READ_WITH_OPTIONS * (rest.inputs is not sample.inputs))
-        for second in explain(rest.reassessed(), tuple(known for known in KNOWN if known.id not in barred))[:1]:
+        for second in explain(rest.reassessed(), tuple(known for known in table if known.id not in barred))[:1]:
             rank = (first.proof + second.proof, second.error or 0.0)
             if rank[0] < 2 * Proof.PATTERN and (best is None or rank < best[0]):
                 best = rank, together([first.cause], [second.cause])
@@ -78,12 +81,11 @@ def together(first: list[Cause], second: list[Cause]) -> list[Cause]:
     return [first[0]._replace(accept_with=both), second[0]._replace(accept_with=both, also=True)]
 
 
-def _first_faults(sample: Sample) -> Iterator[tuple[Finding, Sample]]:
+def _first_faults(sample: Sample, among: Table) -> Iterator[tuple[Finding, Sample]]:
     """The likeliest first, each with the sample that is left to explain."""
-    among: tuple[Known, ...] = KNOWN
     if sample.observed.size > RANKED_ENTRIES:
-        likely = [finding.cause.id for finding in _nearer(sample.thinned(RANKED_ENTRIES // 4), KNOWN)[:2]]
-        among = tuple(known for known in KNOWN if known.id in likely)
+        likely = [finding.cause.id for finding in _nearer(sample.thinned(RANKED_ENTRIES // 4), among)[:2]]
+        among = tuple(known for known in among if known.id in likely)
     for relaxed in _relaxed(sample):
         for finding in explain(relaxed, tuple(known for known in among if known.id not in READ_AGAIN))[:2]:
             if rest := _left_by(finding.replay, relaxed, sample):
@@ -121,7 +123,7 @@ def _left_by(replay: Replay, relaxed: Sample, sample: Sample) -> Sample | None:
     return rest if replay.expected is None else rest.less(np.broadcast_to(replay.expected, rest.observed.shape))
 
 
-def _nearer(sample: Sample, among: tuple[Known, ...]) -> list[Finding]:
+def _nearer(sample: Sample, among: Table) -> list[Finding]:
     """Of the faults that restate the problem, so that a second can be replayed on top: each one's best, best first."""
     if not sample.origin.effort.affords(sample, 1 + 2 * (len(among) > 2)):
         return []

@@ -49,7 +49,7 @@ AHEAD = {"empty-rows", "window-size", "causal-alignment", "mask-ignored", "mask-
 AHEAD |= {"mask-broadcast", "unstated-mask", "wrong-bias", "wrong-scale", "softcap"}
 # Faults whose zeros or NaN are foretold by something else, and so count as evidence by themselves.
 FORETOLD = {"empty-rows", "no-max-shift", "max-seeded-zero", "wrong-maximum", "masked-block", "narrow-accumulator"}
-FORETOLD |= {"unwritten-rows", "tail-dropped"}
+FORETOLD |= {"unwritten-rows", "tail-dropped", "nan-in-padding"}
 
 
 class Known(NamedTuple):
@@ -64,8 +64,10 @@ class Known(NamedTuple):
         return suits and self.applies(sample)
 
 
+Table = tuple[Known, ...]
+
 # fmt: off
-KNOWN = (
+KNOWN: Table = (
     Known("empty-rows", masking.empty_rows, always,
           "Decide what a row with nothing kept gives, and write that apart: -inf - -inf is NaN."),
     Known("lse-base", totals.lse_base, per_row,

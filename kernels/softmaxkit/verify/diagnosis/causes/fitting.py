@@ -1,6 +1,7 @@
-"""Fits a fault's parameters to the observed values."""
+"""Fits a fault's parameters to the observed values. Attention's sample has its own form of some of these."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import singledispatch
 
 import numpy as np
 
@@ -55,6 +56,7 @@ def sum_basis(sample: Sample) -> Array | float:
     return np.exp(sample.log_y) * sample.slope if sample.backward else 1.0
 
 
+@singledispatch
 def anchored(sample: Sample, expected: Array, fewest: int | None = None) -> Array:
     """`expected`, with each row's sum set to whatever suits the observed values, where `fewest` of them show that."""
     weight = weights(sample) * np.isfinite(expected)
@@ -64,6 +66,7 @@ def anchored(sample: Sample, expected: Array, fewest: int | None = None) -> Arra
     return np.asarray(expected + shift if sample.adds_errors else expected * np.exp(shift))
 
 
+@singledispatch
 def row_shifts(sample: Sample) -> Array:
     """For each row: forward, the logarithm of its right sum over the one used; backward, their difference."""
     return row_factors(departure(sample, sample.right), sum_basis(sample), weights(sample))
@@ -82,11 +85,13 @@ def residual_of(sample: Sample) -> Residual:
     return Residual("observed - expected" if sample.nothing < 0 else label, values, noise, not sample.backward)
 
 
+@singledispatch
 def only_sums_differ(sample: Sample) -> bool:
     """Whether log y - z is about constant along each row, forward: the sign of a wrong denominator."""
     return bool((np.abs(departure(sample, sample.right) - row_shifts(sample)) * weights(sample)).max() < 16)
 
 
+@singledispatch
 def row_slopes(sample: Sample, basis: Array) -> Array | None:
     """Forward: the multiple of `basis` that each row's logits have gained. None if rows are too short to show it."""
     weight = weights(sample)
@@ -98,6 +103,13 @@ def row_slopes(sample: Sample, basis: Array) -> Array | None:
     )
 
 
+@singledispatch
+def misfit_of(sample: Sample) -> Callable[[Array], Array]:
+    """How far each observed value is from that of a result, in rounding errors."""
+    weight = weights(sample)
+    return lambda expected: (departure(sample, expected) * weight).ravel()
+
+
 def fit(sample: Sample, result_for: Callable[[float], Array], starts: Sequence[float]) -> float | None:
     """The parameter whose result is nearest to the observed values, by Gauss-Newton steps from the best start.
 
@@ -107,9 +119,11 @@ def fit(sample: Sample, result_for: Callable[[float], Array], starts: Sequence[f
     if np.count_nonzero(weight) - np.count_nonzero(weight.any(1)) < 2 or not (abs(sample.seen) > sample.floor).any():
         return None
 
+    misfit = misfit_of(sample)
+
     def trial(value: float) -> tuple[float, float, Array]:
         expected = anchored(sample, result_for(value)) if sample.open_ended else result_for(value)
-        residual = (departure(sample, expected) * weight).ravel()
+        residual = misfit(expected)
         return float(np.square(residual).sum()), value, residual
 
     cost, value, residual = min(map(trial, starts), key=lambda tried: tried[0])
@@ -125,7 +139,7 @@ def fit(sample: Sample, result_for: Callable[[float], Array], starts: Sequence[f
         stalled, (cost, value, residual) = better[0] > 0.9 * cost, better
         if stalled:
             break
-    return value if sample.loose or cost < 16 * np.count_nonzero(weight) else None
+    return value if sample.loose or cost < 16 * np.count_nonzero(residual) + 1 else None
 
 
 def roundings(value: float) -> Iterator[float]:

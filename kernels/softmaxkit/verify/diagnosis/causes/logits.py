@@ -138,7 +138,7 @@ def wrong_scale(sample: Sample) -> Replays:
 def _factors(sample: Sample, result_for: Callable[[float], Array], scale: float) -> Iterator[tuple[float, str, Proof]]:
     """The well-known factors near the fitted one, and then that itself."""
     nearly_linear = (not sample.backward and not sample.options.softcap) or not sample.takes_logits
-    fitted = fitting.fit(sample, result_for, FACTORS[:1] if nearly_linear else FACTORS)
+    fitted = fitting.fit(sample, result_for, FACTORS[:1] if nearly_linear and sample.origin.shows_entries else FACTORS)
     temperature = sample.options.temperature
     slips = {"the factor is left out": 1 / scale, "the factor is applied twice": scale, "the sign is wrong": -1.0}
     slips |= {"it divides by the factor": scale**-2, "times log2(e)": math.log2(math.e), "times ln 2": math.log(2)}

@@ -7,15 +7,13 @@ import numpy as np
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
-from softmaxkit.options import Options
+from softmaxkit.verify.bound.roundings import ROUNDINGS, stepwise_logits
 from softmaxkit.verify.diagnosis.causes.replay import CHAIN_LIMIT, Replay, Replays, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample, log_sum
 from softmaxkit.verify.precision import Precision
 from softmaxkit.verify.records import Cause
 
 LEVELS = (256, 255, 128, 127, 32768, 32767, 65536, 65535)
-# PyTorch rounds each result, JAX a Python number too, and a compiler may fuse the steps.
-ROUNDINGS = ("each step", "factors too", "divisors too", "once")
 
 
 def low_precision(sample: Sample) -> Replays:
@@ -66,26 +64,6 @@ def _logits_in(sample: Sample, dtype: DType) -> list[Array]:
     ways = [(sample.origin.judge.compute_dtype, "each step"), *((dtype, rounding) for rounding in ROUNDINGS)]
     logits = (stepwise_logits(x, bias, sample.options, *way).astype(F64) for way in ways)
     return [np.where(sample.z == -np.inf, -np.inf, z) for z in logits]
-
-
-def stepwise_logits(x: Array, bias: Array | None, options: Options, dtype: DType, rounding: str) -> Array:
-    """z as code gives it that holds the scores in `dtype`, with one of `ROUNDINGS`."""
-    wide = np.promote_types(F32, dtype).type
-
-    def held(values: Array) -> Array:
-        return values if rounding == "once" else values.astype(dtype).astype(wide)
-
-    def factor(value: float) -> Array:
-        return held(np.asarray(wide(value))) if rounding.endswith("too") else np.asarray(wide(value))
-
-    z = x.astype(wide)
-    if options.scale != 1:
-        z = held(z / factor(1 / options.scale) if rounding.startswith("divisors") else z * factor(options.scale))
-    if cap := options.softcap:
-        z = held(held(np.tanh(held(z / factor(cap)))) * factor(cap))
-    if bias is not None:
-        z = z + bias.astype(wide)
-    return (held(z) / factor(options.temperature) if options.temperature != 1 else z).astype(dtype)
 
 
 def of_grid(grid: Precision) -> Cause:

@@ -32,6 +32,7 @@ class Replay(NamedTuple):
     allowed: Array | None = None  # each entry's allowance, where the check's own doesn't suit the result
     limit: float = 1.0  # of the shares, higher for a fault that magnifies rounding
     proof: Proof = Proof.EXACT
+    is_recognised: bool = False  # the cause has made a test of its own, since it can't predict the values
 
 
 Replays = Iterator[Replay]
@@ -47,14 +48,16 @@ class Match(NamedTuple):
 def match(replay: Replay) -> Match | None:
     """How well the replay gives every sampled row, failing or passing; None if it doesn't."""
     sample, expected = replay.sample, replay.sample.right if replay.expected is None else replay.expected
+    if replay.is_recognised:
+        return Match(replay, 0.0, 0.0)
     expected = sample.or_excused(expected, sample.seen)
-    if replay.allowed is not None:
+    if replay.allowed is not None and sample.origin.shows_entries:
         if replay.expected is not None and _shares_within(sample.seen, sample.right, replay.allowed).max() <= 1:
             return None  # the allowance explains the failure, not the fault
         return _matched(replay, _shares_within(sample.seen, expected, replay.allowed))
     if sample.open_ended:
         expected = fitting.anchored(sample, expected)
-    if _plainly_differs(sample, expected):
+    if sample.origin.shows_entries and _plainly_differs(sample, expected):
         return None
     if replay.expected is not None or sample.open_ended:
         return _matched(replay, sample.judged(expected))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class Origin:
     evidence: Evidence
     judge: Judge
     effort: Effort = field(default_factory=Effort)
+    shows_entries: ClassVar[bool] = True  # the probabilities themselves were observed
+
+    def completed(self, sample: "Sample") -> "Sample":
+        """Rows that have just been read."""
+        return sample
 
     @property
     def sources(self) -> Mapping[str, Source]:

@@ -10,7 +10,6 @@ from softmaxkit import dtypes
 from softmaxkit.dtypes import Array
 from softmaxkit.operands import OPERANDS
 from softmaxkit.sources import Shape
-from softmaxkit.verify.bound.judging import Judge
 from softmaxkit.verify.diagnosis.causes.reading import Indices, bytes_per_entry, gather
 from softmaxkit.verify.diagnosis.causes.sample import Origin, Sample, log_sum
 from softmaxkit.verify.diagnosis.evidence import Evidence
@@ -24,8 +23,8 @@ MOST_BYTES = 1 << 30  # as `bytes_per_entry` counts them
 EXCERPT_RUNS, RUN_ENTRIES = 4, 1024
 
 
-def sample_of(evidence: Evidence) -> Sample:
-    origin = Origin(evidence, Judge(evidence.options, evidence.inputs, evidence.observed.dtype, evidence.tolerance))
+def sample_of(origin: Origin) -> Sample:
+    evidence = origin.evidence
     length, axes = evidence.problem.row_length, evidence.problem.axes
     fewest = 6 if length <= USUAL_ENTRIES else 3 if length <= LONGEST_WHOLE_ROW // 2 else 2
     count = min(MOST_ROWS, max(fewest, USUAL_ENTRIES // length))
@@ -45,9 +44,11 @@ def read_rows(origin: Origin, axes: Shape, through: Array, failing: Array, budge
     length = math.prod(origin.evidence.problem.shape[axis] for axis in axes)
     cost = len(through) * length * sum(bytes_per_entry(source, axes) for source in origin.sources.values())
     longest = LONGEST_PLAIN_ROW if _is_plain(origin.evidence) else LONGEST_WHOLE_ROW
-    columns = np.arange(min(length, longest))
-    if length > EXCERPT_RUNS * RUN_ENTRIES and (length > longest or cost > MOST_BYTES * budget):
+    is_dear = length > EXCERPT_RUNS * RUN_ENTRIES and (length > longest or cost > MOST_BYTES * budget)
+    if is_dear and origin.shows_entries:
         columns = excerpt(origin.evidence.problem.shape, axes, origin.evidence.failure.worst_entry)
+    else:
+        columns = np.arange(length)
     return read_entries(
         origin, indices_of(origin.evidence.problem.shape, axes, through, columns), failing, columns, length
     )
@@ -69,7 +70,7 @@ def read_entries(origin: Origin, indices: Indices, failing: Array, columns: Arra
     compute = dtypes.name_of(origin.judge.compute_dtype)
     tolerance = replace(origin.evidence.tolerance, compute=compute)  # type: ignore[arg-type]
     sample = Sample(origin, options, tolerance, inputs, observed, indices, keeps, failing, columns, length)
-    return replace(sample, open_ended=sample.is_excerpt).keeping()
+    return origin.completed(replace(sample, open_ended=sample.is_excerpt).keeping())
 
 
 def _is_plain(evidence: Evidence) -> bool:

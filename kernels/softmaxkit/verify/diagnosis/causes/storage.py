@@ -176,7 +176,7 @@ def _junk(sample: Sample, after: Array) -> Replays:
     rows = sample.part(sample.failing)
     if np.array_equal(after >= 0, sample.failing) and (~sample.failing & ~sample.empty[:, 0]).any() and _is_junk(rows):
         summary = "values that have nothing to do with the input"
-        yield Replay(rows, summary, expected=rows.seen, allowed=np.zeros(1), proof=Proof.PATTERN)
+        yield Replay(rows, summary, proof=Proof.PATTERN, is_recognised=True)
 
 
 def _is_junk(rows: Sample) -> bool:

@@ -21,7 +21,7 @@ HEADS, ROWS_PER_HEAD = 4, 4
 def padding_in_sum(sample: Sample) -> Replays:
     if not _sum_is_suspect(sample):
         return
-    for lanes, width in _by_count({width: -sample.length % width for width in WIDTHS}):
+    for lanes, width in _by_count({width: -sample.length % width for width in (*WIDTHS, 48, 96, 192)}):
         spare, parameters = counted(lanes, "zero lane"), {"lanes": lanes, "width": width}
         yield Replay(sample.with_term(math.log(lanes)), f"{spare} in the sum: vector width {width}", parameters)
         summary = f"{spare} in the sum after the maximum is subtracted: vector width {width}"
@@ -210,4 +210,6 @@ def _fitted_sink(sample: Sample) -> float | None:
 
 
 def _sum_is_suspect(sample: Sample) -> bool:
-    return not sample.open_ended and (sample.backward or fitting.only_sums_differ(sample))
+    if sample.open_ended or not sample.telling[sample.failing].any():
+        return False
+    return sample.backward or fitting.only_sums_differ(sample)

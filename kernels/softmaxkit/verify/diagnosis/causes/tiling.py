@@ -14,7 +14,7 @@ MOST_SCANNED = 1 << 22  # entries, over all the lengths of block that are tried
 
 def split_rows(sample: Sample) -> Replays:
     for block in [] if sample.is_excerpt else runs.block_widths(fitting.residual_of(sample), sample.columns):
-        z = _in_blocks(sample.z, block, -np.inf)
+        z = in_blocks(sample.z, block, -np.inf)
         totals = log_sum(z.reshape(-1, block)).reshape(len(z), -1)
         log_y = sample.z - np.repeat(totals, block, 1)[:, : sample.length]
         expected = sample.result_of(np.where(sample.z == -np.inf, -np.inf, log_y))
@@ -60,11 +60,11 @@ def masked_block(sample: Sample) -> Replays:
         yield Replay(sample, summary, {"block": block, "first": True}, expected=sample.spoilt_in(lead >= block))
         return
     for block in (block for block in reversed(BLOCKS) if block < sample.length and most_clean >= 0):
-        rows = (_in_blocks(sample.log_y, block, -np.inf) == -np.inf).all(2).any(1)
+        rows = (in_blocks(sample.log_y, block, -np.inf) == -np.inf).all(2).any(1)
         summary = f"gave NaN where any block of {block} entries has nothing kept"
         yield Replay(sample, summary, {"block": block, "first": False}, expected=sample.spoilt_in(rows))
 
 
-def _in_blocks(values: Array, block: int, fill: float) -> Array:
+def in_blocks(values: Array, block: int, fill: float) -> Array:
     padded = np.pad(values, [(0, 0), (0, -values.shape[1] % block)], constant_values=fill)
     return padded.reshape(len(padded), -1, block)

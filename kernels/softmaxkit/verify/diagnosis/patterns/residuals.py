@@ -36,8 +36,7 @@ class Residual(NamedTuple):
     def is_constant_in(self, groups: Array) -> Array:
         """For each row that has a usable value."""
         means = self.means(groups)
-        sizes = np.where(self.usable, np.abs(means), 0.0)
-        slack = UNEXPLAINED * np.maximum(sizes, np.quantile(sizes, 0.9, 1, keepdims=True))
+        slack = UNEXPLAINED * np.where(self.usable, np.abs(means), 0.0).max(1, keepdims=True)
         return np.asarray(~(np.abs(self.values - means) > self.noise + slack).any(1))[self.usable.any(1)]
 
     def amount(self, values: Array) -> str:

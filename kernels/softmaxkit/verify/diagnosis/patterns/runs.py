@@ -22,7 +22,9 @@ def block_factor(residual: Residual, columns: Array) -> str | None:
         if _mostly(residual.is_constant_in(columns // width)):
             amount = residual.amount(residual.means(columns // width))
             return f"each block of {width} entries is off as a whole, by {amount}"
-    for lanes in (lanes for lanes in LANES if 2 * lanes <= counts.max()):
+    sizes = np.where(residual.usable, np.abs(residual.values), 0.0)
+    visible = np.count_nonzero(sizes > 4 * UNEXPLAINED * sizes.max(1, keepdims=True), axis=1)  # the rest fit anything
+    for lanes in (lanes for lanes in LANES if 2 * lanes <= counts.max() and lanes <= visible.max()):
         if _mostly(residual.is_constant_in(columns % lanes)):
             return f"entries that lie {lanes} apart are off by the same amount, as in {lanes} lanes"
     steps = _steps(residual)
