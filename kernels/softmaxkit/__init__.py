@@ -4,6 +4,7 @@ import importlib
 
 from softmaxkit import api, system
 from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
+from softmaxkit.quantised import Quantised
 
 __version__ = "0.2.0"
 _KERNELS = {function.__name__: function for function in api.FUNCTIONS.values()}
@@ -16,7 +17,7 @@ _ON_DEMAND = {
     "Verdict": "verify.records",
 }
 globals().update(_KERNELS)
-__all__ = ["BackendError", "InputError", "SoftmaxkitError"]
+__all__ = ["BackendError", "InputError", "Quantised", "SoftmaxkitError"]
 __all__ += [*_KERNELS, *_ON_DEMAND]
 
 

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
+from softmaxkit.quantised import Quantised
 from softmaxkit.verify.records import Difference, MismatchError, Verdict
 
 __version__: str
@@ -11,6 +12,7 @@ __all__ = [
     "Difference",
     "InputError",
     "MismatchError",
+    "Quantised",
     "SoftmaxkitError",
     "Verdict",
     "check",
@@ -144,6 +146,8 @@ def diff(
     atol: float | None = None,
     slack: float = 1.0,
     max_kl: float | None = None,
+    max_mean_kl: float | None = None,
+    targets: Any = None,
     top_k: int = 5,
     rows: Any = None,
     layout: Literal["nchw8c", "nchw16c", "nc4hw4", "c4nhw4"] | None = None,
@@ -160,7 +164,8 @@ def diff(
             "logits" ignores a shift of a whole row.
         rtol, atol: replace the terms of |b - a| <= rtol * |a| + atol.
         slack: multiplies both, for rounding that builds up over a model's layers.
-        max_kl: replaces that rule by a limit on each row's KL divergence.
+        max_kl, max_mean_kl: replace that rule by a limit on each row's KL divergence, or on their mean.
+        targets: the index of each row's right entry, for both sides' perplexities. Negative ones are left out.
         rows: a mask with a value for each row, true for those to compare.
     """
 

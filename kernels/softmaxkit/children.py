@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.managers import BaseManager
 from typing import Any
 
@@ -24,8 +25,12 @@ import {__name__}
 """
 
 
-class ChildDiedError(SoftmaxkitError):
+class ChildDiedError(BackendError):
     """The process crashed, or was killed."""
+
+    def __init__(self, message: str, kind: str = "crash") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class _Caller:
@@ -60,12 +65,29 @@ class Child:
         print(self._key, file=self.process.stdin, flush=True)
         self._connecting = threading.Lock()
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(*arguments)` over there. They must all be picklable."""
+    def call(self, function: Callable[..., Any], *arguments: Any, seconds: float | None = None) -> Any:
+        """`function(*arguments)` over there. They must all be picklable. After `seconds`, the process is killed."""
+        timer = threading.Timer(seconds or 0, self.process.kill)
         try:
-            return self._connected().call(function, *arguments)
+            caller = self._connected()
+            if seconds:
+                timer.start()
+            return caller.call(function, *arguments)
         except (OSError, EOFError) as error:
-            raise ChildDiedError(f"the process that runs {self.name} died; it may have run out of memory") from error
+            raise self._death(seconds if seconds and timer.finished.wait(0.05) else None) from error
+        finally:
+            timer.cancel()
+
+    def _death(self, late: float | None) -> ChildDiedError:
+        if late:
+            return ChildDiedError(f"{self.name} was still running after {late:g} s", "hang")
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        status = self.process.returncode
+        if status is None or status == -9:
+            return ChildDiedError(f"the process that runs {self.name} died; it may have run out of memory")
+        how = f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended its process, with status {status}"
+        return ChildDiedError(f"{self.name} {how}")
 
     def close(self) -> None:
         if self._caller is not None:

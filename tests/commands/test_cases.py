@@ -107,8 +107,9 @@ def test_some_case_catches_and_names_each_planted_fault(kit, fault):
 
 
 def test_every_cause_has_a_planted_fault():
-    """But for one that no kernel can make, and those of logsumexp, which the cases don't cover."""
-    assert {fault.id for fault in FAULTS} == set(IDS) - {"swapped-arguments", "lse-base", "shift-not-restored"}
+    """But for one that no kernel can make, and those of logsumexp and of codes, which the cases don't cover."""
+    codes = {"wrong-zero-point", "wrong-output-scale"}
+    assert {fault.id for fault in FAULTS} == set(IDS) - codes - {"swapped-arguments", "lse-base", "shift-not-restored"}
 
 
 def pytorch(case):

@@ -133,7 +133,7 @@ BAD = {
     "complex.npy": (lambda path: np.save(path, X.astype("c8")), "complex64"),
     "halves.npy": (lambda path: np.save(path, X.astype("i2")), "halves.npy@bf16"),
     "bytes.npy": (lambda path: np.save(path, X.astype("i1")), "quantised"),
-    "model.pt": (lambda path: torch.save(torch.tensor(X), path), "save_file"),
+    "model.pt": (lambda path: torch.save(torch.nn.Softmax(0), path), "state_dict"),
     "raw.bin": (X.tofile, "raw.bin@f32"),
     "raw.bin@f32,-1,8": (X.tofile, "420 bytes don't fit"),
     "raw.bin@f33": (X.tofile, "not a dtype"),
@@ -146,7 +146,7 @@ BAD = {
     "bomb.npz": (inflating(True), "inflates to"),
     "hidden-bomb.npz": (inflating(False), "damaged"),
     "model.pb": (text(b"\xff\xff\xff"), "not an ONNX tensor"),
-    "config.json": (text(b"{}"), "weight_map"),
+    "config.json": (text(b"{}"), "holds no tensors"),
 }
 
 

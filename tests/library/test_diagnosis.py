@@ -154,6 +154,7 @@ def examples():
     yield "grad-wrong-formula", X, libnd4j, logits | log, {"formula": "unweighted"}, {}
 
 
+ELSEWHERE = {"lse-base", "shift-not-restored", "wrong-zero-point", "wrong-output-scale"}  # with their own tests
 EXAMPLES = list(examples())
 
 
@@ -167,7 +168,7 @@ def test_a_cause_is_named_with_its_parameters(example):
 
 
 def test_every_cause_has_an_example_and_a_row_in_the_manual():
-    assert {example[0] for example in EXAMPLES} == set(IDS) - {"lse-base", "shift-not-restored"}  # in test_logsumexp
+    assert {example[0] for example in EXAMPLES} == set(IDS) - ELSEWHERE
     manual = (Path(__file__).parents[2] / "docs/causes.md").read_text()
     assert [name for name in IDS if f"| `{name}` |" not in manual] == []
 

@@ -4,7 +4,6 @@ import io
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,12 +20,9 @@ from softmaxkit_cli.formats import writing
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs.base import Job
-from softmaxkit_cli.records import EXIT_STATUS, Record
+from softmaxkit_cli.jobs.outcomes import Outcomes
+from softmaxkit_cli.records import Record
 from softmaxkit_cli.reports import junit
-from softmaxkit_cli.reports.plain import reason_for
-
-ERRORS_APART = 5  # the first ones get a group for each message
-LINES_LISTED = 10  # for each cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,42 +82,12 @@ class BatchJob(Job):
         return files.enter_context(io.TextIOWrapper(cast(io.BufferedRandom, files.spool("jobs", source)), "utf-8-sig"))
 
     @contextmanager
-    def _tally(self, files: Files) -> Iterator["_Tally"]:
+    def _tally(self, files: Files) -> Iterator[Outcomes]:
         if self.junit is None:
-            yield _Tally(None)
+            yield Outcomes(None)
             return
         writing.require_writable(self.junit)
         start, cases = time.perf_counter(), files.temporary(str(self.junit))
-        yield (tally := _Tally(cases))
+        yield (tally := Outcomes(cases))
         with writing.replacing(self.junit) as file:
             junit.write(file, tally.counts, time.perf_counter() - start, cases)
-
-
-class _Tally:
-    def __init__(self, junit_cases: IO[bytes] | None) -> None:
-        self.junit_cases, self.counts = junit_cases, Counter[str]()
-        self.groups: dict[str, Record] = {}
-
-    def add(self, record: Record) -> None:
-        self.counts[record["status"]] += 1
-        if self.junit_cases:
-            self.junit_cases.write(junit.case_for(record))
-        if EXIT_STATUS[record["status"]]:
-            cause, message, case, fix = reason_for(record)
-            key = cause
-            if cause == "error":
-                listed = message in self.groups or self.counts["error"] <= ERRORS_APART
-                key, cause = (message, cause) if listed else ("other errors",) * 2
-            first = {"first": message, "case": case or None, "fix": fix or None}
-            group = self.groups.setdefault(key, {"cause": cause, "jobs": 0, "lines": []} | first)
-            group["jobs"] += 1
-            if len(group["lines"]) < LINES_LISTED:
-                group["lines"].append(record["line"])
-
-    def summary(self) -> Record:
-        return {
-            "status": next(status for status in ("error", "fail", "pass", "ok") if self.counts[status]),
-            "jobs": self.counts.total(),
-            "counts": {status: self.counts[status] for status in EXIT_STATUS},
-            "groups": sorted(self.groups.values(), key=lambda group: -group["jobs"]),
-        }

@@ -15,6 +15,7 @@ EXAMPLES = (
     "softmaxkit bench logits.npy --op log-softmax",
     "softmaxkit bench --shape 8,12,512,512 --dtype bf16 --causal --backend native,torch",
     "softmaxkit bench --suite --threads 1 --format markdown",
+    "softmaxkit bench --shape 512,4096 --backend ./kernel.so:softmax",
     "softmaxkit bench --series",
     "softmaxkit bench --gpu-suite bandwidth",
 )
@@ -41,7 +42,7 @@ def command(
     random: Annotated[int, option("--random", "Time this many cases drawn at random.", "N", min=0, max=10_000)] = 0,
     seed: Annotated[int, option("--seed", "Of random cases and values.", "N", min=0)] = 0,
     backend: Annotated[
-        str | None, option("--backend", "Engines to time. Default: all that can run, but reference.", "NAME,NAME")
+        str | None, option("--backend", "Engines to time, or your own kernel. Default: all that can run.", "NAME,NAME")
     ] = None,
     rounds: Annotated[int, option("--rounds", "Interleaved rounds.", "N", min=3)] = 9,
     style: Annotated[
@@ -74,11 +75,14 @@ def command(
         raise CommandError("--backward makes a gradient up and --grad reads one; use one of them")
     tensor = None if x is None else names.parse(x, context.obj)
     subject = Subject(problem.request(context.obj, backward), tensor, lengths, dtype or "f32", backward)
+    listed = dict.fromkeys(name.strip() for name in (backend or "all").split(","))
+    engines = [flags.backend(name, context.obj) for name in listed if name != "all"]
     return BenchJob(
         subject=None if cases or series else subject,
         series=series,
         cases=tuple(cases),
-        engines=None if backend is None or backend == "all" else _engines(backend),
+        engines=tuple(name for name in engines if not backends.is_own(name)) or None,
+        own=tuple(filter(backends.is_own, engines)),
         threads=threads,
         rounds=rounds,
         seed=seed,
@@ -92,10 +96,3 @@ def _grid(only: str | None) -> list[Benchmark]:
     if unknown := [name for name in (only.split(",") if only else ()) if name not in known]:
         raise CommandError(f"the grid has no case {unknown[0]}; it has {', '.join(known)}")
     return [known[name] for name in (only.split(",") if only else known)]
-
-
-def _engines(text: str) -> tuple[str, ...]:
-    engines = tuple(dict.fromkeys(name.strip() for name in text.split(",")))
-    if unknown := [name for name in engines if name not in backends.BACKENDS]:
-        raise CommandError(f"there is no backend {unknown[0]!r}: choose from {', '.join(backends.BACKENDS)}, or all")
-    return engines

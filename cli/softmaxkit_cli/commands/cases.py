@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from softmaxkit import dtypes
-from softmaxkit.verify.conformance.cases import FEATURES, SOFTMAXES, TEMPLATES
+from softmaxkit import backends, dtypes
+from softmaxkit.verify.conformance.cases import ATTENTION, FEATURES, SOFTMAXES, TEMPLATES
 from softmaxkit_cli.commands import flags
 from softmaxkit_cli.commands.flags import option
 from softmaxkit_cli.errors import CommandError
@@ -14,6 +14,7 @@ EXAMPLES = (
     "softmaxkit cases kit --op softmax --dtype f16,f32",
     "softmaxkit cases kit --feature tails,range,long --seed 1",
     "softmaxkit cases kit --op attention --dtype bf16",
+    "softmaxkit cases kit --backend ./kernel.so:softmax --skip nan",
     "softmaxkit batch kit/jobs.txt",
 )
 OPS, DTYPES = tuple(TEMPLATES), tuple(dtypes.OUTPUTS)
@@ -31,12 +32,32 @@ def command(
     dtype: Annotated[Several, _filter("--dtype", DTYPES)] = None,
     feature: Annotated[Several, _filter("--feature", FEATURES)] = None,
     seed: Annotated[int, option("--seed", "The same seed gives the same inputs.", "N", min=0)] = 0,
+    skip: Annotated[
+        Several, option("--skip", "Leave out these cases, such as nan or 'length-*'.", "NAME[,NAME]")
+    ] = None,
+    backend: Annotated[
+        str | None,
+        option("--backend", "Run this engine, lib.so:symbol or file.py:function on them, and check it.", "KERNEL"),
+    ] = None,
+    timeout: Annotated[
+        float, option("--timeout", "After which your kernel counts as hung.", "SECONDS", min=0.01)
+    ] = 10.0,
     as_json: flags.AsJson = False,
 ) -> CasesJob:
     """Write inputs that expose kernel faults, and the jobs that check your kernel's results."""
     if not folder or "\0" in folder:
         raise CommandError(f"{folder!r} is not a folder name")
+    if backend and ATTENTION in _chosen("--op", op or list(SOFTMAXES), OPS):
+        raise CommandError("--backend runs a softmax; for attention, have your kernel write each case's observed.npy")
+    if backends.is_own(backend):
+        op, dtype = op or ["softmax"], dtype or ["f32"]
+        is_one_type = len(_chosen("--dtype", dtype, DTYPES)) == 1 or ".py:" in str(backend)
+        if len(_chosen("--op", op, OPS)) > 1 or not is_one_type:
+            raise CommandError("a kernel does one operation, and one in C has one type; name one with --op and --dtype")
     return CasesJob(
+        skipped=tuple(name.strip() for text in skip or () for name in text.split(",")),
+        backend=backend and flags.backend(backend, context.obj),
+        seconds=timeout,
         folder=names.resolve(context.obj, folder),
         ops=_chosen("--op", op or list(SOFTMAXES), OPS),
         dtypes=_chosen("--dtype", dtype, DTYPES),

@@ -14,7 +14,7 @@ from softmaxkit_cli.jobs.diff import DiffJob
 EXAMPLES = (
     "softmaxkit diff torch.npy onnx.npy",
     "softmaxkit diff before.safetensors after.safetensors",
-    "softmaxkit diff f32.npy bf16.npy --as logits --max-kl 0.02",
+    "softmaxkit diff f32.npy bf16.npy --as logits --max-mean-kl 0.002 --targets next.npy",
 )
 
 
@@ -30,6 +30,10 @@ def command(
     atol: verify_flags.Atol = None,
     slack: Annotated[float, verdict("--slack", "Multiply the allowance by this.", "K")] = Rule.slack,
     max_kl: Annotated[float | None, verdict("--max-kl", "Judge each row by its KL divergence alone.", "KL")] = None,
+    max_mean_kl: Annotated[float | None, verdict("--max-mean-kl", "Judge by the mean KL over the rows.", "KL")] = None,
+    targets: Annotated[
+        str | None, verdict("--targets", "Each row's next token, for both perplexities.", "TENSOR")
+    ] = None,
     rows: verify_flags.Rows = None,
     report: verify_flags.Report = None,
     threads: flags.Threads = None,
@@ -43,7 +47,8 @@ def command(
     return DiffJob(
         a=names.parse(a, context.obj),
         b=names.parse(b, context.obj),
-        rule=Rule(kind, rtol, atol, max_kl, top_k, slack),
+        rule=Rule(kind, rtol, atol, max_kl, top_k, slack, max_mean_kl),
+        targets=None if targets is None else names.parse(targets, context.obj),
         options=problem.request(context.obj).options,
         rows=None if rows is None else names.parse(rows, context.obj),
         report=verify_flags.report_path(report, context.obj),

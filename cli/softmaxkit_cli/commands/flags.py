@@ -1,10 +1,12 @@
 """The flags that several commands share, each declared once."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from softmaxkit import backends
 from softmaxkit.streaming import DEFAULT_BUDGET, Limits
 from softmaxkit_cli.errors import CommandError
 
@@ -30,6 +32,12 @@ def integers(flag: str, text: str) -> tuple[int, ...]:
         return tuple(int(part) for part in text.strip("[]() ").removesuffix(",").split(","))
     except ValueError:
         raise CommandError(f"{flag} takes whole numbers with commas between them, not {text!r}") from None
+
+
+def backend(name: str, base: Path) -> str:
+    """The file of the user's own kernel is found from `base`."""
+    backends.require_known(name)
+    return str(base / name) if backends.is_own(name) and base != Path() else name
 
 
 def limits(max_memory: str, threads: int | None) -> Limits:

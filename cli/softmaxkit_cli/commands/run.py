@@ -26,7 +26,9 @@ def command(
     output: Annotated[
         str | None, option("--output -o", "A .npy or .safetensors file, or -. Default: a preview.", "OUT")
     ] = None,
-    backend: Annotated[str, option("--backend", "The engine; see softmaxkit backends.", "NAME")] = "native",
+    backend: Annotated[
+        str, option("--backend", "An engine, or your own lib.so:symbol or file.py:function.", "NAME")
+    ] = "native",
     check: Annotated[bool, option("--check", "Compare the result with the float64 reference.")] = False,
     compute: verify_flags.ComputeFlag = None,
     rtol: verify_flags.Rtol = None,
@@ -47,7 +49,7 @@ def command(
         x=names.parse(x, context.obj),
         request=request,
         output=target,
-        backend=backend,
+        backend=flags.backend(backend, context.obj),
         check=Tolerance(compute, rtol, atol, request.options.empty_rows) if check else None,
         limits=flags.limits(max_memory, threads),
         as_json=as_json,

@@ -2,13 +2,18 @@
 
 import difflib
 import importlib
+import math
 import os
 import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 from softmaxkit import dtypes
+from softmaxkit.errors import InputError
+from softmaxkit.quantised import Coding, Decoded
+from softmaxkit.sources import Source
 from softmaxkit_cli.errors import CommandError, UnreadableError
 from softmaxkit_cli.formats import names, npy
 from softmaxkit_cli.formats.names import Captures, TensorName
@@ -20,11 +25,12 @@ READERS = {
     ".npy": ("npy", "read"),
     ".npz": ("npz", "read"),
     ".safetensors": ("safetensors", "read"),
-    ".json": ("safetensors", "read_index"),
+    ".json": ("json", "read"),
     ".pb": ("onnx", "read"),
+    **dict.fromkeys((".pt", ".pth", ".ckpt"), ("pytorch", "read")),
+    **dict.fromkeys((".txt", ".csv", ".tsv"), ("text", "read")),
 }
 MAGICS = {npy.MAGIC: ".npy", b"PK\x03\x04": ".npz"}
-PICKLES = (".pt", ".pth", ".ckpt")
 LFS_POINTER = b"version https://git-lfs"
 MOST_LISTED = 8
 
@@ -63,10 +69,33 @@ class Files(Workspace):
         if others:
             raise CommandError(f"{wanted} names {1 + len(others)} tensors, where one is needed")
         entry = self.catalogue(wanted.path).entries[found.name or ""]
-        if not (wanted.dtype or wanted.shape):
+        if not (wanted.dtype or wanted.shape or wanted.scale):
             return entry
-        dtype = dtypes.BY_NAME[wanted.dtype] if wanted.dtype else None
-        return Member.opened_by(lambda: entry.open().reinterpreted(dtype, wanted.shape))
+        return Member.opened_by(lambda: self._overridden(entry.open(), wanted))
+
+    def _overridden(self, stored: Stored, wanted: TensorName) -> Stored:
+        dtype, kind = dtypes.BY_NAME[wanted.dtype] if wanted.dtype else None, self.catalogue(wanted.path).format
+        if dtype is not None and kind == "text":
+            stored = importlib.import_module(f"{__package__}.text").converted(self, stored, dtype)
+        if wanted.scale and dtype is not None and kind != "raw" and dtype.itemsize != stored.dtype.itemsize:
+            own = dtypes.name_of(stored.dtype)
+            advice = wanted._replace(dtype=own) if stored.dtype.kind in "iu" else TensorName(wanted.path, wanted.name)
+            raise CommandError(f"{stored.label} holds {own}, not {wanted.dtype}; use {advice}")
+        stored = stored.reinterpreted(dtype, wanted.shape)
+        if not wanted.scale:
+            return stored
+        try:
+            return replace(stored, coding=Coding.checked(float(wanted.scale), wanted.zero, stored.dtype))
+        except InputError as error:
+            raise CommandError(f"{wanted}: {error.reason}") from error
+
+    def shaped_like(self, wanted: TensorName, others: "Files", partner: TensorName) -> TensorName:
+        """A raw dump has no shape, and text shows two axes at most: they take their partner's, if the counts agree."""
+        if wanted.shape or self.catalogue(wanted.path, raw=bool(wanted.dtype)).format not in ("raw", "text"):
+            return wanted
+        (_, own), (_, shape) = self.entry(wanted).describe(), others.entry(partner).describe()
+        fits = math.prod(own) == math.prod(shape) and len(own) < min(3, len(shape)) and own[1:] in ((), shape[-1:])
+        return wanted._replace(shape=shape) if fits else wanted
 
     def tensor(self, wanted: TensorName) -> Stored:
         entry = self.entry(wanted)
@@ -83,16 +112,19 @@ class Files(Workspace):
             self.note(f"{stored.label} is {' and '.join(forms)}")
         return stored
 
-    def numbers(self, wanted: TensorName) -> Stored:
+    def numbers(self, wanted: TensorName) -> Source:
         """A tensor that must hold real values, rather than bits or codes for them."""
         stored = self.tensor(wanted)
         name, size = dtypes.name_of(stored.dtype), stored.dtype.itemsize
+        if coding := stored.coding:
+            self.note(
+                f"{stored.label} holds {name} codes, with scale {coding.scale:.6g} and zero point {coding.zero_point}"
+            )
+            return Decoded(stored, coding)
         if stored.dtype.kind in "iu" and size >= 4:
             self.note(f"{stored.label} holds {name}, taken as f64")
         elif stored.dtype.kind in "iuV" and size <= 2 and not dtypes.is_float(stored.dtype):
-            guess = "bf16 or f16 bits" if size == 2 else "fp8 bits, or quantised values that must be scaled first"
-            retyped = wanted._replace(dtype="bf16" if size == 2 else "f8e4m3")
-            raise UnreadableError(f"{stored.label} holds {name}, which may be {guess}; to name the type use {retyped}")
+            raise UnreadableError(f"{stored.label} holds {name}; {_ways_to_read(wanted, stored.dtype)}")
         elif not dtypes.is_float(stored.dtype) and stored.dtype != dtypes.BOOL:
             raise UnreadableError(f"{stored.label} holds {name}, not real numbers")
         return stored
@@ -128,14 +160,27 @@ class Files(Workspace):
         if start == LFS_POINTER:
             raise CommandError(f"{label} is a Git LFS pointer, not the data; fetch it with git lfs pull")
         extension = next((known for magic, known in MAGICS.items() if start.startswith(magic)), extension)
-        if raw and extension not in (".npz", ".safetensors", ".json", ".pb") and not start.startswith(npy.MAGIC):
+        if raw and (extension not in READERS or extension == ".npy") and not start.startswith(npy.MAGIC):
             stored = Stored.of_bytes(label, file, 0, file_size(file))
             return Catalogue("raw", {"": Member.opened_by(lambda: stored)})
         if not start:
             raise CommandError(f"{label} is empty")
-        module, reader = ("npz", "refuse_pickle") if extension in PICKLES else READERS.get(extension, READERS[".npy"])
+        module, reader = READERS.get(extension, READERS[".npy"])
         catalogue: Catalogue = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(self, label, file)
         return catalogue
+
+
+def _ways_to_read(wanted: TensorName, dtype: dtypes.DType) -> str:
+    """Floats are saved as unsigned or opaque bits, and as int16 by PyTorch. Int8 is nearly always codes."""
+    floats = ("bf16", "f16") if dtype.itemsize == 2 else ("f8e4m3", "f8e5m2")
+    bits = f"if those are the bits of floats, use {' or '.join(str(wanted._replace(dtype=name)) for name in floats)}"
+    if dtype.kind == "V":
+        return bits
+    name = dtypes.name_of(dtype)
+    codes = (
+        f"if those are quantised codes, give their scale and zero point: {wanted._replace(dtype=name)},scale=S,zero=Z"
+    )
+    return codes if name == "i8" else f"{codes}; {bits}"
 
 
 def _not_found(wanted: TensorName, present: list[str]) -> CommandError:

@@ -1,8 +1,9 @@
-"""How tensors are named: PATH[:NAME][@[DTYPE,]DIM...], with `*` in NAME for several."""
+"""How tensors are named: PATH[:NAME][@[DTYPE,]DIM...[,scale=S[,zero=Z]]], with `*` in NAME for several."""
 
 import os
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ MOST_STARS = 4  # matching backtracks
 Captures = tuple[str, ...]  # what each `*` matched
 
 _OVERRIDE = re.compile(r"(.+)@(\w+|-1)((?:,\s*-?\d{1,20})*)", re.DOTALL | re.ASCII)
-_NAMED = re.compile(r"(.+?\.(?:safetensors|npz|npy|json|pb)):(.*)", re.DOTALL | re.IGNORECASE)
+_CODED = re.compile(r"(.+?)[@,]\s*((?:scale|zero|zero_point)=[^@:]{0,80})", re.DOTALL | re.ASCII)
+_NAMED = re.compile(r"(.+?\.(?:safetensors|npz|npy|json|pb|pth?)):(.*)", re.DOTALL | re.IGNORECASE)
 _LONG_NAMES = {dtype.name: name for name, dtype in dtypes.BY_NAME.items()} | {"fp16": "f16", "fp32": "f32"}
 
 
@@ -23,9 +25,13 @@ class TensorName(NamedTuple):
     name: str | None = None
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
+    scale: Fraction | None = None  # of quantised codes
+    zero: int = 0
 
     def __str__(self) -> str:
-        override = ",".join([*filter(None, [self.dtype]), *map(str, self.shape or ())])
+        scale = self.scale and (self.scale if self.scale.numerator == 1 else float(self.scale))
+        coding = [f"scale={scale}", f"zero={self.zero}"] if self.scale else []
+        override = ",".join([*filter(None, [self.dtype]), *map(str, self.shape or ()), *coding])
         return f"{self.path or STREAM}{'' if self.name is None else ':' + self.name}{'@' * bool(override)}{override}"
 
     @property
@@ -46,6 +52,8 @@ def parse(text: str, base: Path = Path()) -> TensorName:
     """Relative paths start from `base`. The longest path that exists wins."""
     if not text or "\0" in text:
         raise CommandError(f"{text!r} is not a file name")
+    if not _exists(base, text) and (coded := _CODED.fullmatch(text)):
+        return _with_coding(text, parse(coded[1], base), coded[2])
     override = None if _exists(base, text) else _OVERRIDE.fullmatch(text)
     if override:
         rest, given, lengths = override.groups()
@@ -58,6 +66,23 @@ def parse(text: str, base: Path = Path()) -> TensorName:
         if _exists(base, rest):
             raise CommandError(f"{text}: {given} is not a dtype; after @ use {', '.join(dtypes.BY_NAME)}")
     return _split(text, base)
+
+
+def _with_coding(text: str, name: TensorName, settings: str) -> TensorName:
+    try:
+        given = dict(setting.strip().split("=") for setting in settings.split(","))
+        scale, zero = _fraction(given.pop("scale")), int(given.pop("zero", given.pop("zero_point", "0")))
+        if given or scale <= 0:
+            raise ValueError
+    except (ValueError, KeyError, ZeroDivisionError):
+        example = f"{name}{',' if name.dtype or name.shape else '@'}scale=1/256,zero=0"
+        raise CommandError(f"{text}: codes take a scale above 0 and a whole zero point, as in {example}") from None
+    return name._replace(scale=scale, zero=zero)
+
+
+def _fraction(text: str) -> Fraction:
+    above, _, below = text.partition("/")
+    return Fraction(repr(float(above))) / Fraction(repr(float(below or 1)))
 
 
 def _split(text: str, base: Path) -> TensorName:

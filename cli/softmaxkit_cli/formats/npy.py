@@ -30,7 +30,7 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
 def describe(label: str, file: IO[bytes], start: bytes) -> Stored:
     """The array whose header is in `start`, as if that were the start of `file`."""
     if not start.startswith(MAGIC):
-        advice = f"if it is a binary dump, add its type and shape: {label}@f32,-1,N. Text must be converted first"
+        advice = f"if it is a raw dump, add its type and shape: {label}@f32,-1,N. Text needs the extension .txt"
         raise CommandError(f"{label} is not a .npy file; {advice}")
     # NumPy writes ml_dtypes' types under names that it reads wrongly, or not at all.
     foreign = _FOREIGN.search(start, 0, start.find(b"}", 12))

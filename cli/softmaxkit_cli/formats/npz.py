@@ -7,23 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import IO, NoReturn
+from typing import IO
 
 from softmaxkit import dtypes
 from softmaxkit.sources import size_in_bytes
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats import npy
-from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, check_shape, read_bytes, truncated
+from softmaxkit_cli.formats import npy, pytorch
+from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, check_shape, data_offset, truncated
 from softmaxkit_cli.formats.workspace import Workspace
-
-LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that precede the data
 
 
 def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     with _explaining(label):
         archive = zipfile.ZipFile(file)
     if any(name.endswith("data.pkl") for name in archive.namelist()):
-        refuse_pickle(files, label, file)
+        return pytorch.read(files, label, file)
     members = {
         info.filename.removesuffix(".npy"): info for info in archive.infolist() if info.filename.endswith(".npy")
     }
@@ -31,13 +29,6 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
         raise CommandError(f"{label} holds two tensors of the same name; save it again")
     return Catalogue(
         "npz", {name: _entry(files, f"{label}:{name}", file, archive, info) for name, info in members.items()}
-    )
-
-
-def refuse_pickle(files: Workspace, label: str, file: IO[bytes]) -> NoReturn:
-    raise CommandError(
-        f"{label} is a PyTorch pickle, which is never loaded. Convert it in Python with "
-        "safetensors.torch.save_file({'x': torch.load(PATH).contiguous()}, 'x.safetensors')"
     )
 
 
@@ -62,8 +53,7 @@ def _entry(files: Workspace, label: str, file: IO[bytes], archive: zipfile.ZipFi
             if info.compress_type == zipfile.ZIP_STORED:
                 while member.read(1 << 20):
                     pass
-                fields = LOCAL_HEADER.unpack(read_bytes(file, info.header_offset, LOCAL_HEADER.size))
-                holder, start = file, info.header_offset + LOCAL_HEADER.size + sum(fields)
+                holder, start = file, data_offset(file, info)
             else:
                 holder, start = files.unpack(label, member, info.file_size)
         return replace(stored, file=holder, offset=start + stored.offset).checked()

@@ -1,12 +1,11 @@
 """ONNX TensorProto files, as in a model zoo's test data. Protocol buffers can only be parsed whole."""
 
-import io
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
+from softmaxkit_cli.formats.stored import Catalogue, Member, file_size, read_bytes
 from softmaxkit_cli.formats.workspace import Workspace
 
 LARGEST_MESSAGE = 2 << 30  # the format's own limit
@@ -27,8 +26,7 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
         raise CommandError(f"{label} is not an ONNX tensor, or is truncated: {error}") from error
     if array.dtype.hasobject:
         raise CommandError(f"{label} holds strings, not numbers")
-    holder, start = files.unpack(label, io.BytesIO(array.tobytes()), array.nbytes)
-    stored = Stored(label, holder, start, array.dtype, array.shape).checked()
+    stored = files.store(label, array)
     return Catalogue("ONNX tensor", {tensor.name: Member.opened_by(lambda: stored)})
 
 

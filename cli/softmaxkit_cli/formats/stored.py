@@ -2,17 +2,24 @@
 
 import math
 import os
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import IO, NamedTuple, cast
+from typing import IO, TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from softmaxkit import dtypes, system, tiles
 from softmaxkit.binding import MOST_AXES
 from softmaxkit.dtypes import Array, DType
+from softmaxkit.quantised import Coding
 from softmaxkit.sources import Region, Shape, allocate, compact_strides, shape_of, size_in_bytes
 from softmaxkit_cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from zipfile import ZipInfo
+
+    from softmaxkit.verify.precision import Precision
 
 LONGEST_AXIS = 1 << 48
 
@@ -27,6 +34,8 @@ class Stored:
     dtype: DType
     shape: Shape
     fortran: bool = False
+    coding: Coding | None = None  # if it holds quantised codes
+    printed: "Precision | None" = None  # of the text that it was read from
 
     @classmethod
     def of_bytes(cls, label: str, file: IO[bytes], offset: int, count: int) -> "Stored":
@@ -143,6 +152,13 @@ def read_bytes(file: IO[bytes], offset: int, count: int) -> bytes:
     """Up to `count` bytes, wherever the file's own position is."""
     buffer = memoryview(bytearray(max(0, min(count, file_size(file) - offset))))
     return bytes(buffer[: system.read_at(file.fileno(), buffer, offset)]) if buffer else b""
+
+
+def data_offset(file: IO[bytes], member: "ZipInfo") -> int:
+    """Where the bytes of an archive's member start."""
+    header = struct.Struct("<26xHH")  # ends with the lengths of the two fields that precede the data
+    lengths = header.unpack(read_bytes(file, member.header_offset, header.size))
+    return int(member.header_offset + header.size + sum(lengths))
 
 
 def truncated(label: str, missing: int) -> CommandError:

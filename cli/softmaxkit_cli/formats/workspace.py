@@ -1,5 +1,6 @@
 """What a format's reader may use of its job: notes to the user, temporary files, and the other files' catalogues."""
 
+import io
 import os
 import shutil
 import tempfile
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from softmaxkit import system
+from softmaxkit.dtypes import Array
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue
+from softmaxkit_cli.formats.stored import Catalogue, Stored
 
 
 class Workspace(ExitStack):
@@ -52,6 +54,11 @@ class Workspace(ExitStack):
         offset = file.seek(0, os.SEEK_END)
         _append(label, stream, file)
         return file, offset
+
+    def store(self, label: str, array: Array) -> Stored:
+        """An array that a reader had to parse whole."""
+        file, offset = self.unpack(label, io.BytesIO(array.tobytes()), array.nbytes)
+        return Stored(label, file, offset, array.dtype, array.shape).checked()
 
 
 def _append(label: str, stream: IO[bytes], file: IO[bytes]) -> None:

@@ -68,6 +68,7 @@ class BenchJob(Job):
     subject: Subject | None
     cases: tuple[Benchmark, ...]
     engines: tuple[str, ...] | None  # None: all that are installed
+    own: tuple[str, ...] = ()  # the user's kernels
     threads: int | None
     series: bool
     rounds: int
@@ -99,8 +100,9 @@ class BenchJob(Job):
                 made, report = make(), part_of(progress, done, len(work))
                 for number, race in enumerate(races):
                     outcome = race.run(made, self.rounds, part_of(report, number, len(races)))
-                    if self.engines and self.subject and outcome.refusals and race is cpu:
-                        raise BackendError(next(iter(outcome.refusals.values())))
+                    named = [reason for engine, reason in outcome.refusals.items() if engine in (self.engines or ())]
+                    if self.subject and named and race is cpu:
+                        raise BackendError(named[0])
                     cases.append(_describe_case(name, made, outcome))
                     _note_stalls(files, cases[-1], threads)
         return self._record(threads, (cpu.versions if cpu else {}) | ({CUDA: gpu.version} if gpu else {}), cases)
@@ -123,9 +125,11 @@ class BenchJob(Job):
         engines = [engine for engine in self.engines or ("native", *CPU_PEERS) if engine != CUDA]
         if not engines:
             return None
-        race = stack.enter_context(Race(engines, threads))
+        race = stack.enter_context(Race([*engines, *self.own], threads))
         race.call_roll()
-        for reason in race.missing.values():
+        for engine, reason in race.missing.items():
+            if engine in self.own:
+                raise BackendError(reason)
             self._go_without(files, reason)
         return race
 

@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from softmaxkit import dtypes
+from softmaxkit import backends, dtypes
+from softmaxkit.backends.protocol import Backend
 from softmaxkit.dtypes import Array
 from softmaxkit.streaming import Progress
 from softmaxkit.verify.conformance import cases
 from softmaxkit.verify.conformance.cases import Case
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats import npy
+from softmaxkit_cli.formats import names, npy
 from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.ledger import Ledger, numbered
+from softmaxkit_cli.jobs import trials
 from softmaxkit_cli.jobs.base import Job
+from softmaxkit_cli.jobs.outcomes import Outcomes
 from softmaxkit_cli.jobs.repro import check_words
 from softmaxkit_cli.records import Record
 
@@ -33,15 +36,20 @@ class CasesJob(Job):
     dtypes: tuple[str, ...]
     features: tuple[str, ...]
     seed: int = 0
+    skipped: tuple[str, ...] = ()  # names, with `*`
+    backend: str | None = None
+    seconds: float = 10.0  # for a case
 
     def perform(self, files: Files, progress: Progress) -> Record:
+        self._require_skipped_known()
+        backend = trials.loaded(self.backend, self.seconds) if self.backend else None
         ledger, listed = Ledger(self.folder, self.command), [_listing(case) for case in self._cases()]
         if not listed:
             raise CommandError(f"{' and '.join(self.ops)} has no cases for {', '.join(self.features)}")
         ledger.require_own([JOBS, *(f"{case.name}/{name}" for case in self._cases() for name in _file_names(case))])
         outdated = size = 0
         for done, case in enumerate(self._cases()):
-            outdated += _set_aside(self.folder / case.name / OBSERVED)
+            outdated += _set_aside(ledger, f"{case.name}/{OBSERVED}")
             size += sum(ledger.write(f"{case.name}/{name}", content) for name, content in _contents(case))
             progress((done + 1) / len(listed))
         size += ledger.write(JOBS, (JOBS_TITLE + "".join(f"{case['job']}\n" for case in listed)).encode())
@@ -59,18 +67,48 @@ class CasesJob(Job):
             "dtypes": list(self.dtypes),
             "bytes": size,
             "cases": listed,
-        }
+        } | (self._trial(backend, ledger, progress, len(listed)) if backend else {})
+
+    def _trial(self, backend: Backend, ledger: Ledger, progress: Progress, count: int) -> Record:
+        outcomes, results = Outcomes(None), []
+        for done, case in enumerate(self._cases(), 1):
+            name = f"{case.name}/{OBSERVED}"
+            if record := trials.attempt(backend, case, lambda array, name=name: ledger.write(name, _as_npy(array))):  # type: ignore[misc]
+                outcomes.add(record | {"line": done + 1})
+                results.append(
+                    {"name": case.name} | {key: record[key] for key in ("status", "summary", "causes", "pattern")}
+                )
+            progress(done / count)
+        if not results:
+            raise CommandError(f"{self.backend} can take none of these cases")
+        summary = {key: value for key, value in outcomes.summary().items() if key != "jobs"}
+        return summary | {"backend": self.backend, "results": results}
+
+    def _require_skipped_known(self) -> None:
+        for pattern in self.skipped:
+            if not any(_is_named(case, pattern) for case in cases.cases(self.ops, self.dtypes)):
+                raise CommandError(f"no case is named {pattern}; --skip takes a case's folder name, or its end, with *")
 
     def _cases(self) -> Iterator[Case]:
-        return cases.cases(self.ops, self.dtypes, self.features, self.seed)
+        for case in cases.cases(self.ops, self.dtypes, self.features, self.seed):
+            backward = all("backward" in feature for feature in self.features)
+            suits = not backends.is_own(self.backend) or trials.suits_own_kernel(case, backward)
+            if suits and not any(_is_named(case, pattern) for pattern in self.skipped):
+                yield case
 
 
-def _set_aside(result: Path) -> bool:
+def _is_named(case: Case, pattern: str) -> bool:
+    return bool(names.matches(pattern, [case.name, case.template.name]))
+
+
+def _set_aside(ledger: Ledger, name: str) -> bool:
     """An earlier kernel's result would pass for that of one which writes none. Whether there was one."""
-    if not os.path.lexists(result):
+    result = ledger.folder / name
+    if ledger.may_write(name):  # it is absent, or an earlier run's own
+        result.unlink(missing_ok=True)
         return False
-    names = (result.with_name(numbered(result.name, number)) for number in itertools.count(1))
-    result.rename(next(name for name in names if not os.path.lexists(name)))
+    others = (result.with_name(numbered(result.name, number)) for number in itertools.count(1))
+    result.rename(next(other for other in others if not os.path.lexists(other)))
     return True
 
 
@@ -94,9 +132,9 @@ def _listing(case: Case) -> Record:
 
 
 def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
-    names = _input_files(case)
+    files = _input_files(case)
     for operand, array in case.inputs.items():
-        yield names[operand], _as_npy(array)
+        yield files[operand], _as_npy(array)
     yield EXPECTED, _as_npy(case.expected())
     parameters = {
         "name": case.name,
@@ -104,7 +142,7 @@ def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
         "purpose": case.template.purpose,
         "seed": case.seed,
         "op": case.op,
-        "direction": "backward" if "dy" in names else "forward",
+        "direction": "backward" if "dy" in files else "forward",
         "dtype": case.dtype,
         "shape": case.template.shape,
         "options": {
@@ -112,7 +150,7 @@ def _contents(case: Case) -> Iterator[tuple[str, bytes]]:
             **case.template.options,
         },
         "inputs": {
-            operand: {"file": names[operand], "dtype": dtypes.name_of(array.dtype), "shape": array.shape}
+            operand: {"file": files[operand], "dtype": dtypes.name_of(array.dtype), "shape": array.shape}
             for operand, array in case.inputs.items()
         },
         "expected": EXPECTED,

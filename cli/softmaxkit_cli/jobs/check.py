@@ -74,7 +74,9 @@ class CheckJob(Job):
         return page.write(self.command, record, files.notes)
 
     def _open(self, files: Files, x: TensorName, captures: Captures) -> Pair:
-        opened, name = self.request.open(files, x, captures), partner(files, self.observed, x, captures)
+        name = partner(files, self.observed, x, captures)
+        x, name = files.shaped_like(x, files, name), files.shaped_like(name, files, x)
+        opened = self.request.open(files, x, captures)
         names = opened.names | {"observed": name} | ({"rows": self.rows.filled(captures)} if self.rows else {})
         observed, rows = files.numbers(name), files.tensor(names["rows"]) if self.rows else None
         with naming(names):

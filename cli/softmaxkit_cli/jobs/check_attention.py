@@ -31,6 +31,7 @@ class AttentionJob(CheckJob):
     def _open(self, files: Files, x: TensorName, captures: Captures) -> Pair:
         given = {"k": self.k, "v": self.v, "observed": self.observed, "lse": self.lse, "rows": self.rows}
         names = {"q": x} | {key: partner(files, name, x, captures) for key, name in given.items() if name}
+        names["observed"] = files.shaped_like(names["observed"], files, x)
         tensors = {key: files.tensor(name) if key == "rows" else files.numbers(name) for key, name in names.items()}
         names |= {operand: name.filled(captures) for operand, name in self.request.operands.items()}
         with naming(names | {"x": x}):

@@ -34,12 +34,13 @@ class DiffJob(Job):
     rule: Rule = Rule()  # noqa: RUF009 (immutable)
     options: Options = Options()  # noqa: RUF009 (immutable)
     rows: TensorName | None = None
+    targets: TensorName | None = None
     report: Path | None = None
     limits: Limits = Limits()  # noqa: RUF009 (immutable)
 
     @property
     def reads(self) -> list[TensorName]:
-        return [self.a, self.b, *filter(None, [self.rows])]
+        return [self.a, self.b, *filter(None, [self.rows, self.targets])]
 
     @property
     def writes(self) -> list[TensorName]:
@@ -82,17 +83,20 @@ class DiffJob(Job):
             fields = {"a": _described(a, first), "b": _described(b, second)}
             if first.shape == second.shape and not math.prod(first.shape):
                 return fields, None
-            rows = self.rows and files.tensor(self.rows)
-            with naming({"x": a, "a": a, "b": b, "rows": self.rows}):
-                difference = compare(first, second, self.rule, self.options, self.limits, rows, progress, with_maps)
+            rows, targets = (files.tensor(name) if name else None for name in (self.rows, self.targets))
+            with naming({"x": a, "a": a, "b": b, "rows": self.rows, "targets": self.targets}):
+                difference = compare(
+                    first, second, self.rule, self.options, self.limits, rows, progress, with_maps, targets
+                )
             own.finish_reading()
         return fields, difference
 
 
 def _open_pair(a_files: Files, a: TensorName, b_files: Files, b: TensorName) -> tuple[Source, Source]:
     """Integers are compared as they are. Beside floats, narrow ones are more likely bits than values."""
+    a, b = a_files.shaped_like(a, b_files, b), b_files.shaped_like(b, a_files, a)
     first, second = a_files.tensor(a), b_files.tensor(b)
-    if dtypes.is_float(first.dtype) or dtypes.is_float(second.dtype):
+    if any(side.coding or dtypes.is_float(side.dtype) for side in (first, second)):
         return a_files.numbers(a), b_files.numbers(b)
     return first, second
 

@@ -10,7 +10,7 @@ from softmaxkit_cli.formats.files import Files
 from softmaxkit_cli.formats.folders import files_under
 from softmaxkit_cli.formats.names import TensorName, matches, natural_order
 
-SINGLE, SEVERAL = (".npy", ".pb"), (".safetensors", ".npz")
+SINGLE, SEVERAL = (".npy", ".pb"), (".safetensors", ".npz", ".pt", ".pth")
 
 
 class Partners(NamedTuple):

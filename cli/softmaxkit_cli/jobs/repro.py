@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from softmaxkit import tiles
@@ -70,12 +71,20 @@ def check_words(tensors: Mapping[str, str], keywords: Mapping[str, object]) -> l
 
 
 def _command(path: Path, found: Reproduction, tolerance: Tolerance) -> str:
-    keywords = _changed(found.options, Options(axis=(1,))) | _changed(tolerance, Tolerance())
+    keywords = _changed(found.options, Options(axis=(1,))) | _stated(tolerance)
     if "dy" in found.tensors and found.options.operation.from_output:
         keywords["from_logits"] = found.options.from_logits
     if "q" in found.tensors:
         keywords = {name: value for name, value in keywords.items() if name != "axis"} | {"scale": found.options.scale}
     return shlex.join(["softmaxkit", *check_words({name: f"{path}:{name}" for name in found.tensors}, keywords)])
+
+
+def _stated(tolerance: Tolerance) -> dict[str, object]:
+    """The rows are saved as floats, so the steps of codes and digits become tolerances."""
+    stated = _changed(replace(tolerance, found=None, printed=None), Tolerance())
+    if found := tolerance.found:
+        return ({"atol": found.floor} if found.is_uniform else {"rtol": 2 * found.eps}) | stated
+    return stated
 
 
 def _changed(settings: Options | Tolerance, usual: Options | Tolerance) -> dict[str, object]:

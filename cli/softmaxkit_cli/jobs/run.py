@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -38,7 +39,8 @@ class RunJob(Job):
 
     @property
     def reads(self) -> list[TensorName]:
-        return [self.x, *self.request.operands.values()]
+        kernel = [TensorName(Path(self.backend.rpartition(":")[0]))] if backends.is_own(self.backend) else []
+        return [self.x, *self.request.operands.values(), *kernel]
 
     @property
     def writes(self) -> list[TensorName]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from softmaxkit.verify import wording
-from softmaxkit.verify.records import Comparison, Verdict
+from softmaxkit.verify.records import Comparison, Difference, Verdict
 from softmaxkit_cli.errors import flags_for
 from softmaxkit_cli.formats import writing
 from softmaxkit_cli.records import Record
@@ -31,6 +31,8 @@ def fields_of(comparison: Comparison, names: Sequence[str] = ()) -> Record:
         record["causes"] = [
             cause._asdict() | {"accept_with": flags_for(cause.accept_with)} for cause in comparison.causes
         ]
+    if isinstance(comparison, Difference) and "accept_with" in record:
+        record["accept_with"] = flags_for(comparison.accept_with)
     return record
 
 

@@ -15,12 +15,14 @@ def draw(record: Record, console: Console) -> None:
     jobs = f"{record['jobs']:,} job{'s' * (record['jobs'] > 1)}"
     console.print(Text.assemble(verdict, f"  {jobs} in {duration(record['seconds'])}: {counts}{reused}"))
     if record["groups"]:
-        console.print(facts(fact for group in record["groups"] for fact in _described(group)))
+        console.print(facts(fact for group in record["groups"] for fact in described(group, _lines(group))))
 
 
-def _described(group: Record) -> list[tuple[str, str]]:
+def _lines(group: Record) -> str:
     lines = ", ".join(map(str, group["lines"])) + ", ..." * (group["jobs"] > len(group["lines"]))
-    many = group["jobs"] > 1
-    where = f"{group['jobs']:,} jobs, on lines {lines}" if many else f"line {lines}"
-    first = "the first: " * many + (f"{group['case']}: " if group["case"] else "") + group["first"]
-    return [("", ""), (group["cause"], where), ("", first), *[("", f"fix: {group['fix']}")] * bool(group["fix"])]
+    return f"{group['jobs']:,} jobs, on lines {lines}" if group["jobs"] > 1 else f"line {lines}"
+
+
+def described(group: Record, which: str) -> list[tuple[str, str]]:
+    first = "the first: " * (group["jobs"] > 1) + (f"{group['case']}: " if group["case"] else "") + group["first"]
+    return [("", ""), (group["cause"], which), ("", first), *[("", f"fix: {group['fix']}")] * bool(group["fix"])]

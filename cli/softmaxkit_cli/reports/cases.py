@@ -4,10 +4,14 @@ from collections import Counter
 from rich.console import Console
 
 from softmaxkit_cli.records import Record
+from softmaxkit_cli.reports.batch import described
+from softmaxkit_cli.reports.comparison import headline
 from softmaxkit_cli.reports.terminal import facts
 
 
 def draw(record: Record, console: Console) -> None:
+    if "results" in record:
+        return _draw_trial(record, console)
     counts = Counter(case["feature"] for case in record["cases"])
     rows = [
         (
@@ -20,4 +24,19 @@ def draw(record: Record, console: Console) -> None:
         ("next", f"in each case's folder, have your kernel read {record['parameters']} and write {record['observed']}"),
         ("then", shlex.join(["softmaxkit", "batch", record["jobs"]])),
     ]
-    console.print(facts(rows))
+    return console.print(facts(rows))
+
+
+def _draw_trial(record: Record, console: Console) -> None:
+    counts, tried = record["counts"], len(record["results"])
+    kinds = f"{' and '.join(record['ops'])} in {', '.join(record['dtypes'])}"
+    headline(
+        record | {"summary": f"{record['backend']} passes {counts['pass']:,} of {tried:,} cases of {kinds}."}, console
+    )
+    rows = [fact for group in record["groups"] for fact in described(group, f"{group['jobs']:,} of them")]
+    untaken = [("left out", f"{len(record['cases']) - tried:,} cases that it can't take")] * (
+        tried < len(record["cases"])
+    )
+    console.print(
+        facts([*rows, ("", ""), *untaken, *(("note", note) for note in record["notes"]), ("files", record["folder"])])
+    )

@@ -14,7 +14,7 @@ OPERANDS = {"dy": "gradient", "add_to": "added to"}
 UNEXPECTED = {"nan": "NaN", "infinity": "infinite", "finite": "finite where NaN or inf is right", "zero": "zero"}
 WORST_HEADINGS = ("worst entries", ">expected", ">observed", ">allowance used")
 PERCENTILES = {"p50": "median", "p90": "90% within", "p99": "99% within", "max": "at most"}
-MOST_NAMED = 10
+MOST_NAMED, FEW_FLIPS = 10, 3
 
 
 def share(value: float) -> str:
@@ -60,9 +60,14 @@ def diagnosis(tensor: Record, in_full: bool) -> Iterator[Fact]:
             yield "fix", cause["fix"]
         if cause["accept_with"] and not cause["also"] and (in_full or not is_alternative):
             yield "accept with", shlex.join(cause["accept_with"])
+    if tensor.get("accept_with"):
+        yield (
+            "if intended",
+            f"for a model in another precision, judge the distributions: {shlex.join(tensor['accept_with'])}",
+        )
     if pattern and (in_full or not causes):
         yield "pattern", f"{pattern['kind']}: {pattern['summary']}"
-    if pattern and not causes:
+    if pattern and not (causes or tensor.get("accept_with")):
         yield "look at", pattern["look_at"]
     if pattern and pattern["where"]:
         yield "where", spelt([Positions(**one) for one in pattern["where"]])
@@ -108,9 +113,16 @@ def _percentiles(values: Record) -> str:
 
 
 def _distributions(found: Record | None) -> Iterator[Fact]:
-    if found:
-        yield "KL", f"median {found['kl']['p50']:.3g}, at most {found['kl']['max']:.3g}"
-        yield "agreement", f"top-1 {found['top_1']:.2%}, top-{found['k']} {found['top_k']:.2%}"
+    if not found:
+        return
+    yield "KL", f"mean {found['mean_kl']:.3g}, median {found['kl']['p50']:.3g}, at most {found['kl']['max']:.3g}"
+    yield "agreement", f"top-1 {found['top_1']:.2%}, top-{found['k']} {found['top_k']:.2%}"
+    if count := found["flipped_rows"]:
+        shown = [f"{flip['a']} to {flip['b']} at {flip['row']}" for flip in found["flips"][:FEW_FLIPS]]
+        yield "top choice", f"flips in {counted(count, 'row')}: {', '.join([*shown, *['...'] * (count > len(shown))])}"
+    if found["perplexities"]:
+        a, b = found["perplexities"]
+        yield "perplexity", f"A {a:.5g}, B {b:.5g} ({b / a - 1:+.2%})"
 
 
 def _rows(tensor: Record) -> Iterator[Fact]:

@@ -64,7 +64,11 @@ def render(record: Record, pictured: Mapping[int, Comparison]) -> str:
 def _details(tensor: Record, comparison: Comparison | None) -> list[str]:
     parts = [_facts([*findings.diagnosis(tensor, in_full=True), *findings.remarks(tensor)])]
     for plot in comparison.plots if comparison is not None else ():
-        parts += [f"<h3>{_text(plot.title)}</h3>", scatter.render(plot), '<p class="key">Red points fail.</p>']
+        parts += [
+            f"<h3>{_text(plot.title)}</h3>",
+            scatter.render(plot),
+            '<p class="key">Red points fail.</p>' * bool(plot.fails.any()),
+        ]
     if comparison is not None and (maps := comparison.maps):
         parts += [_maps(maps, ("A", "B") if "a" in tensor else ("expected", "observed")), _heads(maps)]
     parts += ["<h3>Statistics</h3>", _facts(findings.statistics(tensor)), _histogram(findings.histogram(tensor))]

@@ -12,6 +12,7 @@ import numpy as np
 from softmaxkit import system
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
+from softmaxkit.quantised import Quantised
 
 # The module here that converts each framework's values, by the framework's own module and classes.
 FRAMEWORKS = {"pytorch": ("torch", "Tensor"), "jax": ("jax", "Array", "core.Tracer")}
@@ -44,6 +45,9 @@ def to_numpy(name: str, value: Any) -> Array:
     """Shares the memory of an array or a CPU tensor, whatever its type and strides."""
     if type(value) is np.ndarray:
         return value
+    if isinstance(value, Quantised):
+        codes = to_numpy(name, value.codes)
+        return value.coding(codes.dtype).values(codes)
     convert: Callable[[str, Any], Array] = (
         framework.to_numpy if (framework := framework_of(type(value))) else _from_python
     )

@@ -29,9 +29,22 @@ BACKENDS = {
 }
 
 
+def is_own(name: object) -> bool:
+    """Whether it names the user's own kernel."""
+    return isinstance(name, str) and ":" in name
+
+
+def require_known(name: str) -> None:
+    if name not in BACKENDS and not is_own(name):
+        own = "or name your own, as ./lib.so:symbol or file.py:function"
+        raise BackendError(f"there is no backend {name!r}: choose from {', '.join(BACKENDS)}, {own}")
+
+
 def load(name: str) -> Backend:
-    if name not in BACKENDS:
-        raise BackendError(f"there is no backend {name!r}: choose from {', '.join(BACKENDS)}")
+    require_known(name)
+    if is_own(name):
+        with system.no_fork:
+            return cast(Backend, importlib.import_module(f"{__name__}.own").Own(name))
     try:
         with system.no_fork:
             module = importlib.import_module(f"{__name__}.{name}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxkit import api, backends
+from softmaxkit.backends import own
 from softmaxkit.backends.adapter import Peer, working_dtype
 from softmaxkit.backends.recipe import Run
 from softmaxkit.dtypes import Array
@@ -32,6 +33,9 @@ def bytes_moved(problem: Problem) -> int:
 def contender(engine: str, workload: Workload, threads: int) -> Contender:
     """A peer is timed without the adapter, unless that has to convert a type which the engine lacks."""
     backend = backends.load(engine)
+    if isinstance(backend, own.Own):
+        problem, arrays = workload.bound()
+        return Contender("direct", backend.direct(problem, arrays), functools.partial(own.from_rows, problem))
     if not isinstance(backend, Peer):
         return Contender("api", _api_call(engine, workload, threads))
     problem, arrays = workload.bound()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from softmaxkit.children import ChildDiedError
 from softmaxkit.errors import BackendError
 from softmaxkit.streaming import Progress
 from softmaxkit.timing import forms, worker
@@ -20,11 +21,16 @@ class Race(ExitStack):
 
     def __init__(self, engines: Sequence[str], threads: int) -> None:
         super().__init__()
-        self.workers = {engine: Worker(engine, threads) for engine in (*engines, forms.COPY)}
-        for one in self.workers.values():
-            self.callback(one.child.close)
+        self.workers: dict[str, Worker] = {}
+        for engine in (*engines, forms.COPY):
+            self._start(engine, threads)
         self.versions: dict[str, str] = {}
         self.missing: dict[str, str] = {}
+
+    def _start(self, engine: str, threads: int) -> Worker:
+        self.workers[engine] = Worker(engine, threads)
+        self.callback(self.workers[engine].child.close)
+        return self.workers[engine]
 
     def call_roll(self) -> None:
         for engine, one in list(self.workers.items()):
@@ -47,6 +53,8 @@ class Race(ExitStack):
                 entered[engine] = _enter(self.workers[engine], workload, sample)
             except BackendError as error:
                 refusals[engine] = str(error)
+                if isinstance(error, ChildDiedError):
+                    self._start(engine, self.workers[engine].threads).ask(worker.version)
         timings, copy_speed = compete(problem, entered, _round_of(self.workers[forms.COPY]), rounds, progress)
         return Outcome(timings, refusals, copy_speed)
 

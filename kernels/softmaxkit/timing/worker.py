@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from softmaxkit import backends, system
-from softmaxkit.backends import onednn_api
+from softmaxkit.backends import onednn_api, own
 from softmaxkit.backends.recipe import Run
 from softmaxkit.children import Child
 from softmaxkit.dtypes import Array
@@ -32,9 +32,16 @@ class Worker:
         """One of the functions below."""
         system.set_running(self.child.process.pid, True)
         try:
-            return self.child.call(request, self.engine, self.threads, *arguments)
+            return self.child.call(
+                request,
+                self.engine,
+                self.threads,
+                *arguments,
+                seconds=own.SECONDS if backends.is_own(self.engine) else None,
+            )
         finally:
-            system.set_running(self.child.process.pid, False)
+            if self.child.process.poll() is None:
+                system.set_running(self.child.process.pid, False)
 
 
 def version(engine: str, threads: int) -> str:

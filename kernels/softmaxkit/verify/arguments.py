@@ -3,6 +3,7 @@
 from typing import Any
 
 from softmaxkit import arrays, dtypes
+from softmaxkit.quantised import Decoded, Quantised
 from softmaxkit.sources import InMemory, Source
 from softmaxkit.streaming import Limits
 from softmaxkit.values import require_count
@@ -13,6 +14,9 @@ def compute_name(compute: Any) -> Any:
 
 
 def source_of(name: str, value: Any) -> Source:
+    if isinstance(value, Quantised):
+        codes = arrays.to_numpy(name, value.codes)
+        return Decoded(InMemory(codes), value.coding(codes.dtype))
     return InMemory(arrays.to_numpy(name, value))
 
 

@@ -10,9 +10,12 @@ import numpy as np
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
 from softmaxkit.masks import HIGHEST_FILL
+from softmaxkit.quantised import Coding, Decoded
+from softmaxkit.sources import Source
 
 NARROW = (*(dtypes.BY_NAME[name] for name in ("f8e5m2", "f8e4m3")), BF16, F16, F32)
 LEVELS = (*(1 << bits for bits in range(17)), *((1 << bits) - 1 for bits in (4, 7, 8, 15, 16)))
+CODE_STEPS = {1: 1.5, 2: 3.0}  # by the bytes of a code: one step from the rounded value, and more for a table of exp
 MOST_VALUES = 256  # different ones, that a grid is tried on
 MANY_TRIED = 5.0  # the logarithm of the number of steps that are tried, of which one may fit by luck
 MOST_CHANCE = 1e-6  # that finer values lie on the grid by luck
@@ -25,6 +28,7 @@ class Precision(NamedTuple):
     smallest_normal: float
     largest: float
     dtype: DType | None = None  # None for steps and printed digits
+    coding: Coding | None = None  # of a quantised tensor
 
     def coarser(self, other: "Precision") -> "Precision":
         """The worse of the two in every respect, under the name of the one with the larger steps near 1."""
@@ -59,6 +63,17 @@ def of_steps(step: float) -> Precision:
 
 def of_digits(digits: int) -> Precision:
     return precision_of(F64)._replace(name=f"{digits} significant digits", eps=10.0 ** (1 - digits), dtype=None)
+
+
+def declared_by(source: Source) -> Precision | None:
+    """That of a quantised tensor's codes, or of the digits that a file of text was printed with."""
+    if isinstance(source, Decoded):
+        coding = source.coding
+        return of_steps(coding.scale)._replace(
+            floor=coding.scale * CODE_STEPS[min(coding.dtype.itemsize, 2)], coding=coding
+        )
+    printed: Precision | None = getattr(source, "printed", None)
+    return printed
 
 
 def telling_sizes(values: Array) -> Array:

@@ -129,6 +129,15 @@ class EmptyRows(NamedTuple):
     uniform: int  # those that were accepted as uniform
 
 
+class Flip(NamedTuple):
+    """A row whose top choice differs."""
+
+    row: Shape  # without the axes along it
+    a: int
+    b: int
+    kl: float
+
+
 class Distributions(NamedTuple):
     """Over rows."""
 
@@ -137,6 +146,13 @@ class Distributions(NamedTuple):
     top_1: float
     top_k: float
     k: int
+    mean_kl: float
+    flipped_rows: int
+    flips: tuple[Flip, ...]  # those with the largest KL
+    tied_rows: int  # that agree on the top choice only by counting a tie
+    shifted_rows: int  # of logits, that are nearer after a shift
+    largest_shift: float
+    perplexities: tuple[float, float] | None  # of a and b
 
 
 @dataclass(frozen=True)
@@ -200,6 +216,7 @@ class Difference(Comparison):
     slope: float | None = None  # of b on a, over the entries that pass
     distributions: Distributions | None = None
     transpose: Shape | None = None  # the order of b's axes that gives it a's shape
+    accept_with: dict[str, float] = field(default_factory=dict)  # a limit on KL that would suit
     # Of two dicts:
     tensors: dict[str, "Difference"] = field(default_factory=dict, repr=False)
     first_divergence: str | None = None

@@ -1,12 +1,13 @@
 """The sentences that a comparison leads with, and their clauses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import DType
 from softmaxkit.verify.precision import Precision
 from softmaxkit.verify.records import Cause, Errors, Pattern
+from softmaxkit.verify.tolerance import Tolerance
 
 
 def counted(count: int, noun: str) -> str:
@@ -64,6 +65,16 @@ def nothing_compared(errors: Errors) -> Pattern | None:
     """The pattern of a failure without a failing row."""
     summary = "both sides hold only NaN, infinities and what a mask leaves"
     return None if errors.finite_entries else Pattern("non-finite", summary, "the step that made the input", ())
+
+
+def declared_precision(tolerance: Tolerance, errors: Errors) -> Iterator[str]:
+    if tolerance.printed:
+        yield f"the input is printed with {tolerance.printed.name}, which the bound allows for"
+    if (found := tolerance.found) and found.coding:
+        worst, allowed = (value / found.coding.scale for value in (errors.largest_error, tolerance.atol or found.floor))
+        yield f"judged in {found.name}: the worst entry is {worst:.3g} steps off, and {allowed:.3g} are allowed"
+    elif found:
+        yield f"the result is printed with {found.name}, so that is the precision judged"
 
 
 def found_precision(found: Precision, stored: DType, with_input: bool, subject: str = "the result holds") -> str:

@@ -19,7 +19,7 @@ from softmaxkit.verify.check.walk import Accepted, Run, Walk, Walked
 from softmaxkit.verify.comparing import views
 from softmaxkit.verify.comparing.tally import Tally
 from softmaxkit.verify.diagnosis.evidence import Diagnosis
-from softmaxkit.verify.precision import Precision
+from softmaxkit.verify.precision import Precision, declared_by
 from softmaxkit.verify.records import Verdict
 from softmaxkit.verify.tolerance import Tolerance
 
@@ -45,7 +45,7 @@ class AttentionCheck(Check):
         tolerance: Tolerance,
     ) -> None:
         self.given, self.packing, self.blocked = tensors, packing, None
-        self._arguments = options, scale, tolerance
+        self._arguments = options, scale, replace(tolerance, found=declared_by(tensors["observed"]))
         try:
             self.walk, self.is_output_swapped = self._walk_in(packing)
         except InputError as error:

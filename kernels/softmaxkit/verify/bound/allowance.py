@@ -32,6 +32,8 @@ class BoundForm(NamedTuple):
     unusual: bool = False  # some rows of the slab are empty or hold NaN
     takes_uniform: bool = False  # an empty row may be uniform
     has_sinks: bool = False
+    saturates: bool = False  # the result is quantised
+    printed: bool = False  # x has lost digits
     rounding: str | None = None  # how attention's scores were held in a narrow type
 
 
@@ -114,7 +116,7 @@ def _logsumexp_error(at: At, expected: Numbers, observed: Numbers) -> Numbers:
     steps = STEPS + abs(expected)
     if at.form.rounds_logits:
         steps = steps + at.row("weighted_size") / at.row("total") * (at.number("logit_steps") + 1.0)
-    wide = at.number("eps_sum") + at.number("eps_log")
+    wide = at.number("eps_sum") + at.number("eps_log") + (_lost_digits(at, 0.0) if at.form.printed else 0.0)
     return (1.0 + abs(expected)) * at.number("eps_out") + steps * at.number("eps_compute") + wide
 
 
@@ -129,6 +131,9 @@ def excused(at: At, expected: Numbers, observed: Numbers, error: Numbers) -> Num
         agree = agree | (overflows & at.equal(abs(observed), math.inf))
     if at.form.operation.logarithmic and not at.form.backward and at.form.equates_fills:
         agree = agree | (at.equal(expected, -math.inf) & (observed <= HIGHEST_FILL))
+    if at.form.saturates:
+        low, high = at.number("lowest"), at.number("highest")
+        agree = agree | ((expected < low) & (observed <= low)) | ((expected > high) & (observed >= high))
     if at.form.unusual and at.form.drops:
         # Engines that mask with a fill spread a row's NaN to its dropped entries.
         agree = agree | (at.equal(at.row("peak"), math.inf) & at.is_nan(observed))
@@ -203,7 +208,13 @@ def _drift(at: At) -> Numbers:
     steps = STEPS + 2.0 * _distance(at)
     if at.form.rounds_logits:
         steps = steps + (_logit_size(at) + at.row("weighted_size") / at.row("total")) * at.number("logit_steps")
-    return steps * at.number("eps_compute") + at.number("eps_sum")
+    drift = steps * at.number("eps_compute") + at.number("eps_sum")
+    return drift + _lost_digits(at, _logit_size(at)) if at.form.printed else drift
+
+
+def _lost_digits(at: At, size: Numbers) -> Numbers:
+    """Half a step in the entry's logit, and as much in those that make up the sum."""
+    return (size + at.row("weighted_size") / at.row("total")) * at.number("printed_eps") + at.number("printed_step")
 
 
 def _growth(at: At, drift: Numbers) -> Numbers:

@@ -49,9 +49,9 @@ class Judge:
         usual = F64 if max(x.eps, self.out.eps, self.out.floor) < precision_of(F32).eps else F32
         self.compute_dtype = dtypes.OUTPUTS[tolerance.compute] if tolerance.compute else usual
         self.has_mass = not (self.problem.backward or self.problem.per_row)
-        self.bounds_mass = self.has_mass and tolerance.is_derived
+        self.bounds_mass = self.has_mass and tolerance.is_derived and not self.out.coding
         self.takes_uniform = tolerance.empty_rows is None and fill == "zero" and not options.operation.per_row
-        self.form = self._form(narrows=x.eps < precision_of(self.compute_dtype).eps)
+        self.form = self._form(narrows=x.eps < precision_of(self.compute_dtype).eps or bool(tolerance.printed))
         self.numbers = self._numbers(usual)
         # f32 can measure f32's errors, unless the floor lies below its range.
         narrow_inputs = all(source.dtype.itemsize <= 4 or name in DROPPING for name, source in inputs.items())
@@ -120,6 +120,8 @@ class Judge:
             rounds_logits=narrows or biased or capped or options.scale != 1 or options.temperature != 1,
             has_sinks="sinks" in self.sources,
             equates_fills=0 not in (self.tolerance.rtol, self.tolerance.atol),
+            saturates=self.out.coding is not None,
+            printed=self.tolerance.printed is not None and problem.takes_logits,
             has_rtol=self.tolerance.rtol is not None,
         )
 
@@ -139,7 +141,13 @@ class Judge:
             allowance.LOG_STEPS * eps_wide * options.operation.logarithmic,
         )
         floor = max(out.floor, compute.floor)
+        lowest, highest = out.coding.ends if out.coding else (-math.inf, math.inf)
+        printed = tolerance.printed or precision_of(F64)
         return {
+            "lowest": lowest,
+            "highest": highest,
+            "printed_eps": printed.eps / 2,
+            "printed_step": printed.floor * abs(options.scale) / options.temperature,
             "eps_out": out.eps,
             "eps_compute": compute.eps,
             "logit_steps": self._logit_steps(),

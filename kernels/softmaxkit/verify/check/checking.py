@@ -10,6 +10,7 @@ from softmaxkit import dtypes, system
 from softmaxkit.binding import Geometry, bind
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
+from softmaxkit.quantised import Decoded
 from softmaxkit.sources import Shape, Source
 from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
@@ -18,11 +19,12 @@ from softmaxkit.verify.check.walk import Accepted, Run, Walk, Walked
 from softmaxkit.verify.comparing import glimpses, views
 from softmaxkit.verify.comparing.tally import Tally
 from softmaxkit.verify.diagnosis.evidence import AsStored, Diagnosis, Evidence, Failure
-from softmaxkit.verify.precision import Precision, precision_of
+from softmaxkit.verify.precision import Precision, declared_by, precision_of
 from softmaxkit.verify.records import EmptyRows, RowSums, Verdict
 from softmaxkit.verify.tolerance import Tolerance
 
 EXP_OVERFLOWS = {"f32": 88.8, "f64": 709.8}
+COARSEST_PRINTED = 1.01e-3
 WIDEST_TILE = 64  # a row length that this divides has no tail in any usual kernel
 
 
@@ -38,6 +40,7 @@ class Check:
         rows: Source | None = None,
     ) -> None:
         geometry, per_row = Geometry(options, inputs["x"].shape), options.operation.per_row and "dy" not in inputs
+        tolerance = as_declared(tolerance, observed, inputs["x"])
         placed, self.blocked = _placed(geometry, observed, per_row), None
         if geometry.blocking:
             bind(options, inputs)
@@ -103,6 +106,8 @@ class Check:
         return holding(self.walk.inputs["x"])
 
     def _found(self) -> Precision | None:
+        if self.walk.tolerance.found:
+            return None
         found, declared = glimpses.found_precision(self.walk.observed), self.walk.judge.out
         is_coarser = found and (found.eps > declared.eps or found.is_uniform)
         return found if is_coarser and self.walk.tolerance.is_derived else None
@@ -151,7 +156,7 @@ class Check:
             causes=diagnosis.causes,
             pattern=diagnosis.pattern,
             plots=(diagnosis.plot,) if diagnosis.plot else (),
-            notes=tuple(notes),
+            notes=(*wording.declared_precision(self.walk.tolerance, errors), *notes),
             errors=errors,
             row_sums=_row_sums(tally) if judge.has_mass else None,
             empty_rows=EmptyRows(tally.counts["empty"], tally.counts["uniform"]),
@@ -182,6 +187,13 @@ class Check:
             yield "empty rows"
 
 
+def as_declared(tolerance: Tolerance, observed: Source, x: Source) -> Tolerance:
+    """With the precision of codes and printed digits. Logits with only a few digits were typed, and so are exact."""
+    printed = None if isinstance(x, Decoded) else declared_by(x)
+    is_rounded = printed is not None and max(printed.eps, printed.floor) <= COARSEST_PRINTED
+    return replace(tolerance, found=declared_by(observed), printed=printed if is_rounded else None)
+
+
 def holding(source: Source) -> Precision:
     return glimpses.found_precision(source) or precision_of(source.dtype)
 
@@ -196,7 +208,9 @@ def _placed(geometry: Geometry, observed: Source, per_row: bool) -> Source:
         reason = f"observed has shape {list(observed.shape)}, but must have the input's, {list(geometry.given)}{hint}"
         raise InputError(reason, operand="observed")
     if not dtypes.holds_numbers(observed.dtype):
-        raise InputError(f"observed holds {dtypes.name_of(observed.dtype)}, but must hold floats", operand="observed")
+        advice = "; if they are codes, pass Quantised(codes, scale, zero_point)" * (observed.dtype.kind in "iu")
+        reason = f"observed holds {dtypes.name_of(observed.dtype)}, but must hold floats{advice}"
+        raise InputError(reason, operand="observed")
     if not math.prod(geometry.given):
         raise InputError(f"shape {list(geometry.given)} has no entries, so there is nothing to compare", operand="x")
     return geometry.place_whole("observed", observed, per_row)

@@ -26,6 +26,7 @@ from softmaxkit.verify.precision import Precision
 
 TRIED_ROWS = 16
 LONGEST_ROW = 1 << 21
+FIXED_STEP = 2.0**-14  # a table of exp in 16 bits gives no less, and errs by no more
 MOST_LOST = 1e-3  # of a row's mass, in a serial sum
 
 
@@ -56,13 +57,19 @@ def _exact_habits(walk: Walk, narrow: Precision | None) -> Iterator[Habit]:
         note = f"the scores were scaled and masked in {narrow.name}, as eager attention does"
         for rounding in ROUNDINGS:
             yield Habit(note, partial(_with_rounded_logits, narrow.dtype, rounding), is_exact=True)
-    if "sinks" not in walk.inputs and walk.judge.compute_dtype == F32:
+    if (coding := walk.judge.out.coding) and coding.dtype.itemsize == 2 and not walk.options.operation.logarithmic:
+        note = "the exponentials were held in 16-bit fixed point, as in LiteRT, which moves the sum of a wide row"
+        yield Habit(note, partial(replace, adjust=_in_fixed_point))
+    elif "sinks" not in walk.inputs and walk.judge.compute_dtype == F32:
         note = f"each row was summed one entry after another in f32, which moved its mass by less than {MOST_LOST:.1%}"
         yield Habit(note, partial(replace, adjust=_summed_serially))
 
 
 def _best(walk: Walk, walked: Walked, run: Run, habits: list[Habit]) -> Accepted | None:
-    if not (habits and walk.judge.bounds_mass) or walk.judge.problem.row_length > LONGEST_ROW:
+    if (
+        not (habits and walk.judge.has_mass and walk.tolerance.is_derived)
+        or walk.judge.problem.row_length > LONGEST_ROW
+    ):
         return None
     rows, options, tensors = reproduce(walk, walked.witnesses.failing, TRIED_ROWS)
     held: dict[str, Source] = {name: InMemory(one.read(everything(one.shape))) for name, one in tensors.items()}
@@ -93,6 +100,18 @@ class _RoundedLogits:
         bias = read_under(sources["bias"], region) if "bias" in sources else None
         with np.errstate(all="ignore"):
             return stepwise_logits(sources["x"].read(region), bias, self.walk.options, self.dtype, self.rounding)
+
+
+def _in_fixed_point(problem: Problem, readers: Readers, region: Region) -> Array:
+    """The sum is that which the row's peak shows, as far as the rounding of its terms can have moved it."""
+    right, axes = readers["expected"](region), problem.axes
+    peak, seen = right.max(axes, keepdims=True), readers["observed"](region).max(axes, keepdims=True)
+    tiny = np.count_nonzero((right > 0) & (right < peak * FIXED_STEP), axes, keepdims=True)
+    noise = np.sqrt(problem.row_length) * FIXED_STEP * peak
+    with np.errstate(all="ignore"):
+        return np.asarray(
+            right * np.clip(np.nan_to_num(seen / peak), 1 / (1 + tiny * FIXED_STEP * peak + noise), 1 + noise)
+        )
 
 
 def _summed_serially(problem: Problem, readers: Readers, region: Region) -> Array:

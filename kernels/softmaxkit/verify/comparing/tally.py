@@ -47,12 +47,14 @@ class Tally:
             tile["expected"] = terms["substitute"]
         top = float(np.float32(min(worst.max(), np.finfo(np.float32).max)))
         self._find_spots(tile, worst, math.inf if top >= np.finfo(np.float32).max else top)
+        if self.canvas:
+            self.canvas.paint(slab, tile)
+        if "shifted" in terms:  # entries are shown as they are stored, but their errors are those after the shift
+            tile["expected"] = terms["shifted"]
         self._sample(tile, counted)
         if top > 1:
             self.marks.add_entries(tile, share > 1)
             self.count({name: rows.sum() for name, rows in slab.evaluate(shares.counts, None, tile).items()})
-        if self.canvas:
-            self.canvas.paint(slab, tile)
 
     def add_rows(self, slab: Slab, counted: Array | None, share: Array) -> None:
         """`share` is each row's, which may fail although none of its entries does."""

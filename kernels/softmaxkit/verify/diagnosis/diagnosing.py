@@ -59,7 +59,7 @@ def _coarsely(sample: Sample) -> Sample | None:
     narrow, tolerance = sample.origin.evidence.narrow_input, sample.tolerance
     if narrow and not sample.origin.evidence.tolerance.compute:
         tolerance = replace(tolerance, compute=narrow.name)  # type: ignore[arg-type]
-    elif sample.eps_out < ROUGH.eps and tolerance.is_derived:
+    elif sample.eps_out < ROUGH.eps and tolerance.is_derived and not tolerance.found:
         tolerance = replace(tolerance, found=ROUGH, compute="f32")
     else:
         return None

@@ -22,6 +22,8 @@ def diff(
     atol: float | None = None,
     slack: float = 1.0,
     max_kl: float | None = None,
+    max_mean_kl: float | None = None,
+    targets: Any = None,
     top_k: int = Rule.top_k,
     rows: Any = None,
     layout: Layout | None = None,
@@ -38,14 +40,19 @@ def diff(
             "logits" ignores a shift of a whole row.
         rtol, atol: replace the terms of |b - a| <= rtol * |a| + atol.
         slack: multiplies both, for rounding that builds up over a model's layers.
-        max_kl: replaces that rule by a limit on each row's KL divergence.
+        max_kl, max_mean_kl: replace that rule by a limit on each row's KL divergence, or on their mean.
+        targets: the index of each row's right entry, for both sides' perplexities. Negative ones are left out.
         rows: a mask with a value for each row, true for those to compare.
     """
-    rule, options = Rule(kind, rtol, atol, max_kl, top_k, slack), Options(axis=axis, layout=layout, channels=channels)
+    rule, options = (
+        Rule(kind, rtol, atol, max_kl, top_k, slack, max_mean_kl),
+        Options(axis=axis, layout=layout, channels=channels),
+    )
     limits, counted = limits_of(max_memory, threads), None if rows is None else source_of("rows", rows)
+    right = None if targets is None else source_of("targets", targets)
 
     def compare_pair(first: Any, second: Any) -> Difference:
-        return compare(source_of("a", first), source_of("b", second), rule, options, limits, counted)
+        return compare(source_of("a", first), source_of("b", second), rule, options, limits, counted, targets=right)
 
     if collections.is_collection(a) != collections.is_collection(b):
         raise InputError("a and b must be two tensors, or two dicts or lists of tensors")

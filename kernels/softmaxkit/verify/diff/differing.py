@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +19,15 @@ from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
 from softmaxkit.verify.comparing import glimpses, shares, views
 from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Slab, working_bytes
-from softmaxkit.verify.comparing.tally import MOST_SAMPLED, Tally, percentiles, spread
+from softmaxkit.verify.comparing.tally import Tally
 from softmaxkit.verify.comparing.witnesses import Witnesses
 from softmaxkit.verify.diagnosis.evidence import Failure
 from softmaxkit.verify.diff import rules
+from softmaxkit.verify.diff.distributions import Gathered
 from softmaxkit.verify.diff.magnitude import Magnitude, magnitude_of
 from softmaxkit.verify.diff.rules import SIDES, DiffForm, Rule
-from softmaxkit.verify.precision import Precision, precision_of
-from softmaxkit.verify.records import Difference, Distributions, Errors, Pattern, Plot
+from softmaxkit.verify.precision import Precision, declared_by, precision_of
+from softmaxkit.verify.records import Difference, Errors, Pattern, Plot
 
 _OTHER_SHAPE = Pattern("misplaced", "the shapes differ", "a reshape, a transpose or padding", ())
 SLOPE_SUMS = ("lean", "lean_squared", "weight")
@@ -44,19 +45,21 @@ def compare(
     rows: Source | None = None,
     progress: Progress = unwatched,
     with_maps: bool = False,
+    targets: Source | None = None,
 ) -> Difference:
-    """`a` is the reference. Of `options`, the axes and the layout count."""
+    """`a` is the reference. Of `options`, the axes and the layout count. `targets` has each row's right entry."""
     for name, source in (("a", a), ("b", b)):
         if source.dtype.kind not in "biu" and not dtypes.is_float(source.dtype):
             raise InputError(f"{dtypes.name_of(source.dtype)} values can't be compared", operand=name)
-    rank = max(len(a.shape), len(b.shape))
+    rank, declared = max(len(a.shape), len(b.shape)), {"A": declared_by(a), "B": declared_by(b)}
+    diff = partial(_Diff, rule=rule, options=options, limits=limits, rows=rows, targets=targets)
     a, b = (_logical(source, options, rank) for source in (a, b))
     if a.shape == b.shape:
-        return _at_found_precision(a, b, rule, options, limits, rows, progress, with_maps)
+        return _at_found_precision(a, b, rule, declared, diff, progress, with_maps)
     summary, order = f"The shapes differ: {list(a.shape)} and {list(b.shape)}", views.transposing(b.shape, a.shape)
     if order is None or not math.prod(a.shape):
         return Difference(False, summary + ".", pattern=_OTHER_SHAPE)
-    turned = _at_found_precision(a, views.Rearranged(b, order), rule, options, limits, rows, progress, False)
+    turned = _at_found_precision(a, views.Rearranged(b, order), rule, declared, diff, progress, False)
     outcome = "the values match" if turned.passed else "the values still differ"
     return Difference(
         False,
@@ -70,24 +73,25 @@ def _at_found_precision(
     a: Source,
     b: Source,
     rule: Rule,
-    options: Options,
-    limits: Limits,
-    rows: Source | None,
+    stated: dict[str, Precision | None],
+    diff: Callable[[Source, Source, Precision], "_Diff"],
     progress: Progress,
     with_maps: bool,
 ) -> Difference:
-    """A side that holds a narrower float type counts as of that type. Steps and printed digits are only pointed out."""
-    declared = precision_of(a.dtype).coarser(precision_of(b.dtype))
+    """A side that holds a narrower float type counts as of that type. Steps and digits must be `stated`."""
+    declared = reduce(
+        Precision.coarser, filter(None, stated.values()), precision_of(a.dtype).coarser(precision_of(b.dtype))
+    )
     sides, notes, precision = {"A": a, "B": b}, {}, declared
-    for name, source in sides.items() if rule.rtol is None and rule.atol is None and rule.max_kl is None else ():
-        found = glimpses.found_precision(source)
+    for name, source in sides.items() if rule.rtol is None and rule.atol is None and not rule.is_by_kl else ():
+        found = None if stated[name] else glimpses.found_precision(source)
         if found and found.dtype and found.eps > declared.eps:
             sides[name], precision = glimpses.OnGrid(source, found), precision.coarser(found)
         if found and (found.eps > declared.eps or found.is_uniform):
             notes[name] = found
-    difference = _Diff(sides["A"], sides["B"], rule, options, limits, rows, precision).difference(progress, with_maps)
+    difference = diff(sides["A"], sides["B"], precision).difference(progress, with_maps)
     if not all(getattr(side, "holds", True) for side in sides.values()):
-        return _Diff(a, b, rule, options, limits, rows, declared).difference(progress, with_maps)
+        return diff(a, b, declared).difference(progress, with_maps)
     told = [
         wording.found_precision(found, sides[name].dtype, False, f"{name} holds")
         if found.dtype
@@ -95,7 +99,8 @@ def _at_found_precision(
         for name, found in notes.items()
         if found.dtype or not difference
     ]
-    return replace(difference, notes=tuple(told))
+    told += [f"{name} has {one.name}, which the allowance includes" for name, one in stated.items() if one]
+    return replace(difference, notes=(*told, *difference.notes))
 
 
 def _coarseness(side: str, found: Precision) -> str:
@@ -129,11 +134,12 @@ class _Diff:
         self,
         a: Source,
         b: Source,
+        precision: Precision,
         rule: Rule,
         options: Options,
         limits: Limits,
         rows: Source | None,
-        precision: Precision,
+        targets: Source | None,
     ) -> None:
         if not math.prod(a.shape):
             raise EmptyError(f"shape {list(a.shape)} has no entries, so there is nothing to compare", operand="a")
@@ -147,7 +153,7 @@ class _Diff:
             raise InputError(reason, {"kind": "values"}, *[{"axis": "N"}] * (math.prod(shape) > 1), operand="a")
         self.k = min(rule.top_k, length)
         self.integers = not (dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype)) and rule.kind == "values"
-        by_kl = rule.max_kl is not None
+        by_kl = rule.is_by_kl
         self.needs_magnitude = not (self.integers or by_kl or rule.atol is not None or rule.kind == "probabilities")
         by_rows = self.needs_magnitude and rule.kind == "values"
         self.form = DiffForm(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
@@ -159,7 +165,9 @@ class _Diff:
         a, b = views.Remembering(a), views.Remembering(b)
         self.readers: dict[str, Callable[[Region], Array]] = {"expected": a.read, "observed": b.read}
         self.readers["same"] = lambda region: a.read(region) == b.read(region)
-        self._samples: list[Array] = []
+        if targets and rule.kind == "values":
+            raise InputError("a perplexity needs distributions", {"kind": "logits"}, {"kind": "probabilities"})
+        self.gathered = None if rule.kind == "values" else Gathered(self.a, self.b, self.grid, rule, self.k, targets)
 
     def difference(self, progress: Progress, with_maps: bool) -> Difference:
         rule = self.rule
@@ -179,19 +187,19 @@ class _Diff:
             f"|b - a| <= {numbers['rtol']:.3g} |a| + {numbers['atol'] + numbers['by_magnitude'] * magnitude.median:.3g}"
         )
         pattern, plot = self._pattern(tally, witnesses, errors, slope)
-        return Difference(
+        difference = Difference(
             pattern=pattern,
             plots=(plot,) if plot else (),
             precision=None if self.integers else self.precision.name,
             passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
             summary=_summary(errors, slope),
             errors=errors,
-            rule=f"KL <= {rule.max_kl:g} in each row" if self.form.by_kl else by_entry,
+            rule=rule.kl_limits or by_entry,
             magnitude=magnitude.median if self.needs_magnitude else None,
             slope=slope.factor if slope else None,
-            distributions=None if rule.kind == "values" else self._distributions(tally),
             maps=tally.canvas.maps if tally.canvas else None,
         )
+        return self.gathered.added_to(difference, with_maps) if self.gathered else difference
 
     def _pattern(
         self, tally: Tally, witnesses: Witnesses, errors: Errors, slope: _Slope | None
@@ -212,7 +220,7 @@ class _Diff:
         return self.rule.numbers(precision, self.integers) | {
             "magnitude": magnitude.median,
             "fills_from": magnitude.fills_from,
-            "max_kl": self.rule.max_kl or 0.0,
+            "max_kl": self.rule.row_limit,
             "inverse_eps": 1 / precision.eps,
             "floor": precision.floor,
             "smallest_normal": precision.smallest_normal,
@@ -229,14 +237,17 @@ class _Diff:
         look = partial(tally.add_tile, slab, counted)
         slab.visit(rules.measure, self.form, look, shares.clearly_pass if self.screens else None)
         with np.errstate(all="ignore"):
-            share = np.fmax(rows["kl"] / self.rule.max_kl, 0.0) if self.rule.max_kl is not None else rows["worst"]
+            share = np.fmax(rows["kl"] / self.rule.row_limit, 0.0) if self.form.by_kl else rows["worst"]
         if self.rule.kind == "logits":  # a shift can make a row's one live entry equal to anything
             rows["finite"] = rows["telling"] = np.maximum(rows["live"] - 1, 0)
         tally.add_rows(slab, counted, share)
         witnesses.add(slab, counted, share)
         chosen = slice(None) if counted is None else counted
-        if self.rule.kind != "values":
-            self._add_distributions(tally, {name: values[chosen] for name, values in rows.items()})
+        if self.gathered:
+            self.gathered.add(slab, counted)
+        if "negative" in rows:
+            peaks = rows["expected_peak"]
+            tally.raise_to(counted, {"negative": rows["negative"], "peak": np.where(peaks < np.inf, peaks, 0.0)})
         return np.array([rows[name][chosen].sum() if name in rows else 0.0 for name in SLOPE_SUMS])
 
     def _find_row_magnitudes(self, slab: Slab) -> None:
@@ -270,27 +281,6 @@ class _Diff:
             with np.errstate(all="ignore"):
                 shift = sum(rows[f"observed_{name}"] - rows[f"expected_{name}"] for name in ("peak", "log_total"))
             rows["shift"] = np.where(np.isfinite(shift) & (rows["moved"] > 0), shift, 0.0)
-
-    def _add_distributions(self, tally: Tally, rows: dict[str, Array]) -> None:
-        kl, variation, peaks = rows["kl"], np.minimum(rows["variation"], 1.0), rows["expected_peak"]
-        top_1, top_k = np.count_nonzero(rows["common_top_1"]), np.minimum(rows["common_top_k"], self.k).sum()
-        tally.count({"top_1": top_1, "top_k": top_k})
-        tally.raise_to(None, {"kl": kl, "variation": variation, "peak": peaks[peaks < np.inf]})
-        if "negative" in rows:
-            tally.raise_to(None, {"negative": rows["negative"]})
-        places = spread(len(kl), MOST_SAMPLED / math.prod(self.grid.row_shape))
-        self._samples.append(np.array([kl[places], variation[places]]))
-
-    def _distributions(self, tally: Tally) -> Distributions:
-        kl, variation = np.sort(np.concatenate(self._samples, 1))
-        counts, largest = tally.counts, tally.largest
-        return Distributions(
-            kl=percentiles(kl, largest["kl"]),
-            total_variation=percentiles(variation, largest["variation"]),
-            top_1=counts["top_1"] / counts["rows"],
-            top_k=counts["top_k"] / (counts["rows"] * self.k),
-            k=self.k,
-        )
 
 
 def _grid(a: Source, b: Source, axes: Shape, limits: Limits) -> Grid:

@@ -52,19 +52,34 @@ class Rule:
     max_kl: float | None = None  # of each row; replaces the rule for entries
     top_k: int = 5
     slack: float = 1.0  # multiplies the allowance
+    max_mean_kl: float | None = None  # over the rows; replaces it too
 
     def __post_init__(self) -> None:
         use_python_values(self)
         require_choice("kind", self.kind, get_args(Kind))
-        for name in ("rtol", "atol", "max_kl", "slack"):
+        for name in ("rtol", "atol", "max_kl", "slack", "max_mean_kl"):
             require_limit(name, getattr(self, name))
         require_count("top_k", self.top_k)
         if self.top_k > MOST_K:
             raise InputError(f"top_k can be at most {MOST_K}, not {self.top_k}")
-        if self.max_kl is not None and self.kind == "values":
+        if self.is_by_kl and self.kind == "values":
             raise InputError("a limit on KL needs distributions", {"kind": "probabilities"}, {"kind": "logits"})
-        if self.max_kl is not None and (self.rtol, self.atol, self.slack) != (None, None, 1):
+        if self.is_by_kl and (self.rtol, self.atol, self.slack) != (None, None, 1):
             raise InputError("a limit on KL replaces rtol, atol and slack: give one or the other")
+
+    @property
+    def is_by_kl(self) -> bool:
+        return self.max_kl is not None or self.max_mean_kl is not None
+
+    @property
+    def row_limit(self) -> float:
+        """With a limit on the mean alone, only an infinite KL fails a row."""
+        return 1e300 if self.max_kl is None else self.max_kl
+
+    @property
+    def kl_limits(self) -> str:
+        limits = {"in each row": self.max_kl, "on average": self.max_mean_kl}
+        return " and ".join(f"KL <= {limit:g} {how}" for how, limit in limits.items() if limit is not None)
 
     @property
     def has_zero(self) -> bool:
@@ -156,7 +171,7 @@ def measure(at: At) -> dict[str, Term]:
     pair = (_logit_pair if at.form.kind == "logits" else _value_pair)(at)
     terms = shares.measures(at, pair)
     if at.form.kind == "logits":
-        terms["substitute"] = Term("wide", pair.expected)
+        terms["shifted"] = Term("wide", pair.expected)
     elif at.form.default_rtol and not (at.form.integers or at.form.by_kl):
         terms |= _slope_terms(at, pair)
     return terms if at.form.kind == "values" else terms | _distribution_terms(at, pair.excused)
@@ -228,6 +243,7 @@ def _distribution_terms(at: At, excused: Numbers) -> dict[str, Term]:
         "kl": Term("sum", divergence),
         "variation": Term("sum", at.where(excused, 0.0, at.smaller(abs(p - q), 2.0) * 0.5)),
         "common_top_1": at.count((a >= at.row("expected_peak")) & (b >= at.row("observed_peak"))),
+        "top_1_places": at.count((a >= at.row("expected_peak")) | (b >= at.row("observed_peak"))),
         "common_top_k": at.count((a >= at.row("expected_level")) & (b >= at.row("observed_level"))),
     }
     if at.form.kind == "probabilities":

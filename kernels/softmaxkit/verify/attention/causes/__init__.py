@@ -10,7 +10,15 @@ from softmaxkit.verify.diagnosis.causes.replay import Replays
 
 # These need the probabilities themselves, or lay the scores out in memory.
 UNSEEN = {"wrong-op", "swapped-arguments", "flattened-axes", "wrong-axis", "permuted-layout", "wrong-stride", "dropout"}
-UNSEEN |= {"split-rows", "low-precision", "quantised", "inexact-exp", "rounded-normaliser"}
+UNSEEN |= {
+    "split-rows",
+    "low-precision",
+    "quantised",
+    "inexact-exp",
+    "rounded-normaliser",
+    "wrong-zero-point",
+    "wrong-output-scale",
+}
 
 
 def _own(name: str, replays: Callable[[AttentionSample], Replays], fix: str) -> Known:

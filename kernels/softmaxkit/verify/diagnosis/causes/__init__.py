@@ -6,6 +6,7 @@ from typing import NamedTuple
 from softmaxkit.verify.diagnosis.causes import (
     accumulators,
     axes,
+    codes,
     exponentials,
     extremes,
     gradients,
@@ -49,7 +50,7 @@ AHEAD = {"empty-rows", "window-size", "causal-alignment", "mask-ignored", "mask-
 AHEAD |= {"mask-broadcast", "unstated-mask", "wrong-bias", "wrong-scale", "softcap"}
 # Faults whose zeros or NaN are foretold by something else, and so count as evidence by themselves.
 FORETOLD = {"empty-rows", "no-max-shift", "max-seeded-zero", "wrong-maximum", "masked-block", "narrow-accumulator"}
-FORETOLD |= {"unwritten-rows", "tail-dropped", "nan-in-padding"}
+FORETOLD |= {"unwritten-rows", "tail-dropped", "nan-in-padding", "quantised"}
 
 
 class Known(NamedTuple):
@@ -74,6 +75,10 @@ KNOWN: Table = (
           "Multiply by ln(2) or ln(10): the result is a natural logarithm."),
     Known("shift-not-restored", totals.shift_not_restored, per_row,
           "Add each row's maximum back: max + log(sum(exp(x - max)))."),
+    Known("wrong-zero-point", codes.wrong_zero_point, forward,
+          "Use the same zero point and sign on both sides: an int8 softmax usually has -128, and a uint8 one 0."),
+    Known("wrong-output-scale", codes.wrong_output_scale, forward,
+          "Use the same output scale on both sides: usually 1/256 for 8 bits, and 1/32768 for int16."),
     Known("wrong-op", logits.wrong_op, forward,
           "Call the other operation, or check against the one that ran."),
     Known("swapped-arguments", logits.swapped_arguments, forward,
@@ -155,7 +160,7 @@ KNOWN: Table = (
     Known("narrow-accumulator", accumulators.narrow_accumulator, forward,
           "Keep the sum in f32 or wider, and add long rows in blocks or pairs."),
     Known("quantised", precision.quantised, forward,
-          "Compare with a float output, or allow one step with atol; saturate the winner instead of letting it wrap."),
+          "Saturate the winner instead of letting it wrap. To be judged in steps, give the codes with their scale."),
     Known("wrong-scale", logits.wrong_scale, always,
           "Multiply by the scale and divide by the temperature once, in both passes. Only exp2 needs log2(e)."),
     Known("softcap", logits.softcap, on_logits,

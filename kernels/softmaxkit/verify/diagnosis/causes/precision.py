@@ -8,6 +8,7 @@ import numpy as np
 from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
 from softmaxkit.verify.bound.roundings import ROUNDINGS, stepwise_logits
+from softmaxkit.verify.diagnosis.causes import codes
 from softmaxkit.verify.diagnosis.causes.replay import CHAIN_LIMIT, Replay, Replays, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample, log_sum
 from softmaxkit.verify.precision import Precision
@@ -101,7 +102,10 @@ def _on_grid(sample: Sample, dtype: DType) -> bool:
 
 
 def quantised(sample: Sample) -> Replays:
-    if sample.logarithmic or sample.open_ended or not np.isfinite(sample.seen).all():
+    if sample.tolerance.found and sample.tolerance.found.coding:
+        yield from codes.wrapped(sample)
+        return
+    if sample.logarithmic or sample.open_ended or not sample.telling.any() or not np.isfinite(sample.seen).all():
         return
     grid = sample.origin.evidence.coarse_grid
     if grid and grid.is_uniform:

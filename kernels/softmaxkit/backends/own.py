@@ -1,0 +1,173 @@
+"""The user's own kernel, `lib.so:symbol` or `file.py:function`. It gets the tensor's own values, as rows.
+
+It runs in a process of its own, so that a crash or a hang is something to report.
+"""
+
+import ctypes
+import functools
+import runpy
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from softmaxkit import arrays, dtypes, system
+from softmaxkit.backends.protocol import Kernel
+from softmaxkit.children import Child, ChildDiedError
+from softmaxkit.dtypes import Array
+from softmaxkit.errors import BackendError
+from softmaxkit.problem import Arrays, Problem
+from softmaxkit.sources import Shape, aligned
+
+SECONDS, LOADING_SECONDS = 60.0, 120.0  # for a call, and for the imports of a Python file
+GUARD_BYTES = 4096  # after each tensor, where a kernel that runs past its end reads and writes
+
+
+class KernelError(BackendError):
+    """The kernel raised an error, or gave something that is no result."""
+
+
+class Own:
+    WORKING_BYTES = 48
+
+    def __init__(self, name: str, seconds: float = SECONDS) -> None:
+        path, _, self.symbol = name.rpartition(":")
+        self.name, self.path, self.seconds = name, Path(path).absolute(), seconds
+        if not self.path.is_file():
+            raise BackendError(f"backend {name}: there is no file {path}")
+        self._child: Child | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_python(self) -> bool:
+        return self.path.suffix == ".py"
+
+    def version(self) -> str:
+        with self._lock:
+            self._started()
+        return f"your own, in {'Python' if self.is_python else 'a library'}"
+
+    def grain(self, problem: Problem) -> Shape:
+        return (1,) * len(problem.shape)
+
+    def stages(self, problem: Problem) -> NoReturn:
+        raise BackendError(f"{self.name} needs whole rows, and one is larger than the memory budget; raise it")
+
+    def prepare(self, problem: Problem, threads: int | None) -> Kernel:
+        self.require_plain(problem)
+
+        def kernel(arrays: Arrays, origin: Shape | None = None) -> None:
+            with self._lock:
+                try:
+                    rows = rows_of(problem, arrays)
+                    result = self._started().call(_run, self.path, self.symbol, rows, seconds=self.seconds)
+                except ChildDiedError:
+                    self._child = None
+                    raise
+            with np.errstate(all="ignore"):
+                arrays["out"].reshape(problem.shape)[...] = from_rows(problem, result)
+
+        return kernel
+
+    def require_plain(self, problem: Problem) -> None:
+        """Anything that was done for the kernel would not be its own work."""
+        more = problem.options.stated().keys() - {"op", "axis", "flatten", "out_dtype"} | problem.operands.keys() - {
+            "x",
+            "dy",
+            "out",
+        }
+        if more or problem.operation.per_row:
+            what = ", ".join(sorted(more)) or problem.options.op
+            raise BackendError(f"{self.name} takes plain rows, without {what}; apply that to the input, or use native")
+        if len({dtypes.name_of(operand.dtype) for operand in problem.operands.values()}) > 1:
+            raise BackendError(f"{self.name} takes and gives one float type, but the tensors have several")
+
+    def direct(self, problem: Problem, arrays: Arrays) -> Callable[[], Array]:
+        """The call in this process, to be timed."""
+        self.require_plain(problem)
+        return _bound(self.path, self.symbol, rows_of(problem, arrays))[0]
+
+    def _started(self) -> Child:
+        if self._child is None:
+            child = Child(self.name)
+            weakref.finalize(self, child.close)
+            child.call(_load, self.path, self.symbol, seconds=LOADING_SECONDS)
+            self._child = child
+        return self._child
+
+
+def rows_of(problem: Problem, arrays: Arrays) -> list[Array]:
+    last = range(-len(problem.axes), 0)
+    moved = (
+        np.moveaxis(arrays[name].reshape(problem.shape), problem.axes, last) for name in ("x", "dy") if name in arrays
+    )
+    return [
+        np.ascontiguousarray(one, dtypes.in_native_order(one.dtype)).reshape(-1, problem.row_length) for one in moved
+    ]
+
+
+def from_rows(problem: Problem, rows: Any) -> Array:
+    last = range(-len(problem.axes), 0)
+    shape = np.moveaxis(np.broadcast_to(0, problem.shape), problem.axes, last).shape
+    return np.moveaxis(arrays.to_numpy("the result", rows).reshape(shape), last, problem.axes)
+
+
+@functools.cache
+def _function(path: Path, symbol: str) -> Any:
+    try:
+        if path.suffix != ".py":
+            return ctypes.CDLL(str(path))[symbol]
+        sys.path.insert(0, str(path.parent))
+        return runpy.run_path(str(path))[symbol]
+    except (AttributeError, KeyError) as error:
+        if symbol not in str(error):
+            raise BackendError(f"{path.name} can't be loaded: {error!r}") from None
+        advice = '; in C++, declare it extern "C"' * (path.suffix != ".py")
+        raise BackendError(f"{path.name} has no function {symbol}{advice}") from None
+    except (Exception, SystemExit) as error:
+        advice = f"; compile it first: cc -O2 -shared -fPIC {path.name} -o {path.stem}.so -lm" * (path.suffix == ".c")
+        raise BackendError(f"{path.name} can't be loaded: {error!r}{advice}") from None
+
+
+def _load(path: Path, symbol: str) -> None:
+    system.end_with_parent()
+    _function(path, symbol)
+
+
+def _bound(path: Path, symbol: str, inputs: list[Array]) -> tuple[Callable[[], Array], Array]:
+    """The call, and the memory after its result. Both start as NaN, so that what is never written shows."""
+    function, (shape, dtype, size) = _function(path, symbol), (inputs[0].shape, inputs[0].dtype, inputs[0].size)
+    buffers = [
+        aligned((size + GUARD_BYTES,), dtype, 0 if place < len(inputs) else np.nan) for place in range(len(inputs) + 1)
+    ]
+    *tensors, result = (buffer[:size].reshape(shape) for buffer in buffers)
+    for tensor, values in zip(tensors, inputs, strict=True):
+        tensor[...] = values
+    if path.suffix == ".py":
+        return functools.partial(function, *tensors), buffers[-1][size:]
+    arguments = [*(one.ctypes.data_as(ctypes.c_void_p) for one in (*tensors, result)), *map(ctypes.c_int64, shape)]
+
+    def call() -> Array:
+        function(*arguments)
+        return result
+
+    return call, buffers[-1][size:]
+
+
+def _run(path: Path, symbol: str, inputs: list[Array]) -> Array:
+    call, beyond = _bound(path, symbol, inputs)
+    try:
+        with np.errstate(all="ignore"):
+            result = arrays.to_numpy("its result", call())
+    except (Exception, SystemExit) as error:
+        raise KernelError(f"{symbol} raised {error!r}") from None
+    if result.shape != inputs[0].shape or not dtypes.is_float(result.dtype):
+        given = "nothing" if result.dtype == object else f"{dtypes.name_of(result.dtype)} {list(result.shape)}"
+        raise KernelError(f"{symbol} returned {given}, but must return floats of shape {list(inputs[0].shape)}")
+    if written := np.count_nonzero(beyond == beyond):
+        raise KernelError(f"{symbol} wrote {written} entries past the end of its result")
+    return result

@@ -1,0 +1,125 @@
+"""The user's own kernel as a backend."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import softmaxkit as sk
+
+C = """
+#include <math.h>
+#include <stdint.h>
+#define KERNEL(name) void name(const float *x, float *y, int64_t rows, int64_t length)
+static void run(const float *x, float *y, int64_t rows, int64_t length, float start) {
+    for (; rows--; x += length, y += length) {
+        float peak = start;
+        double total = 0;
+        for (int64_t i = 0; i < length; i++) peak = x[i] > peak ? x[i] : peak;
+        for (int64_t i = 0; i < length; i++) total += y[i] = peak == -INFINITY ? 0 : expf(x[i] - peak);
+        for (int64_t i = 0; i < length; i++) y[i] = peak == -INFINITY ? 0 : y[i] / total;
+    }
+}
+KERNEL(right) { run(x, y, rows, length, -INFINITY); }
+KERNEL(seeded) { run(x, y, rows, length, 0); }
+KERNEL(fragile) {
+    if (length == 7) *(volatile int *)0 = 0;
+    for (volatile int spin = length == 9; spin;) {}
+    if (length == 15) y[rows * length] = 0;
+    right(x, y, rows, length);
+}
+void backward(const float *y, const float *dy, float *dx, int64_t rows, int64_t length) {
+    for (int64_t i = 0; i < rows * length; i++) dx[i] = y[i] * (1 - y[i]) * dy[i];
+}
+"""
+PYTHON = """
+import numpy as np
+def usual(x):
+    print("a line that must not reach the report")
+    terms = np.exp(x - x.max(1, keepdims=True))
+    return terms / terms.sum(1, keepdims=True)
+def forgetful(x):
+    usual(x)
+"""
+X = np.random.default_rng(0).normal(0, 2, (3, 7, 20)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def kernels(command):
+    Path("k.py").write_text(PYTHON)
+    Path("k.c").write_text(C)
+    np.save("x.npy", X)
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "k.c", "-o", "k.so", "-lm"], check=True)
+
+
+def failures(command, *words):
+    outcome = command("cases", "kit", "--json", "--backend", *words)
+    failed = {
+        one["name"].split("-", 2)[2]: one["causes"][0]["id"]
+        for one in outcome.record["results"]
+        if one["status"] == "fail"
+    }
+    assert outcome.status == bool(failed)
+    return failed
+
+
+def test_one_command_tests_the_kit_and_names_the_faults(command):
+    assert failures(command, "./k.so:right") == {}
+    assert command("batch", "kit/jobs.txt", "-o", "results.jsonl").status == 0
+    assert failures(command, "k.so:seeded", "--feature", "range")["near-minus-200"] == "max-seeded-zero"
+    assert set(failures(command, "k.so:backward", "--feature", "backward").values()) == {"grad-diagonal-only"}
+
+
+def test_it_gets_the_tensors_own_values_and_a_case_can_be_left_out(command):
+    assert failures(command, "k.py:usual") == {"infinite-rows": "empty-rows"}
+    assert failures(command, "k.py:usual", "--skip", "infinite-*") == {}
+    assert "no case is named" in command("cases", "kit", "--skip", "typo").err
+
+
+def test_a_crash_a_hang_and_an_overrun_are_results(command):
+    found = failures(command, "k.so:fragile", "--feature", "tails", "--timeout", "2")
+    assert found == {"length-7": "crash", "length-9": "hang", "length-15": "kernel-error"}
+    assert "Segmentation fault" in command("run", "x.npy", "--axis", "1", "--backend", "k.so:fragile").err
+
+
+@pytest.mark.parametrize("backend", ["./k.so:right", "k.py:usual"])
+def test_run_on_any_axis(command, backend):
+    assert command("run", "x.npy", "--axis", "1", "--backend", backend, "--check", "--json").record["status"] == "pass"
+    assert sk.check(X, sk.softmax(X, backend=backend))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("k.so:missing",), "no function missing"),
+        (("none.so:f",), "no file"),
+        (("k.c:right",), "compile it first"),
+        (("k.py:forgetful",), "returned nothing"),
+        (("k.so:right", "--scale", "2"), "without scale"),
+    ],
+)
+def test_refusals(command, words, message):
+    status, _, err = command("run", "x.npy", "--backend", *words)
+    assert status == 2 and message in err
+
+
+def test_bench_races_it_and_survives_its_crash(command):
+    words = (
+        "bench",
+        "--shape",
+        "50,7",
+        "--rounds",
+        "3",
+        "--backend",
+        "native,k.so:right,k.so:fragile,k.py:usual",
+        "--json",
+    )
+    (case,) = command(*words).record["cases"]
+    assert {one["backend"]: one["error_eps"] < 20 for one in case["results"]} == dict.fromkeys(
+        ["native", "k.so:right", "k.py:usual"], True
+    )
+    assert "crashed" in case["refusals"]["k.so:fragile"]
