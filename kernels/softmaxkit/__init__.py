@@ -9,6 +9,7 @@ from softmaxkit.quantised import Quantised
 __version__ = "0.2.0"
 _KERNELS = {function.__name__: function for function in api.FUNCTIONS.values()}
 _ON_DEMAND = {
+    "capture": "models.api",
     "check": "verify.check.api",
     "check_attention": "verify.attention.api",
     "diff": "verify.diff.api",

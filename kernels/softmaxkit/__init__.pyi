@@ -15,6 +15,7 @@ __all__ = [
     "Quantised",
     "SoftmaxkitError",
     "Verdict",
+    "capture",
     "check",
     "check_attention",
     "diff",
@@ -25,6 +26,12 @@ __all__ = [
     "softmax",
     "softmax_backward",
 ]
+
+def capture() -> Any:
+    """A context in which every softmax, log-softmax and SDPA call of PyTorch is recorded.
+
+    Afterwards, `.save(path, **inputs)` writes them for `softmaxkit audit --against`.
+    """
 
 def check(
     x: Any,

@@ -16,7 +16,7 @@ class InputError(SoftmaxkitError, ValueError):
 
     def __init__(self, reason: str, *fixes: Mapping[str, object], operand: str | None = None) -> None:
         spelt = [
-            ", ".join(f"{name}={'...' if value is ... else repr(value)}" for name, value in fix.items())
+            ", ".join(f"{name}={'...' if value is ... or value == 'N' else repr(value)}" for name, value in fix.items())
             for fix in fixes
         ]
         super().__init__(f"{reason}; pass {' or '.join(spelt)}" if fixes else reason)

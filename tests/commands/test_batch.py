@@ -76,7 +76,7 @@ def test_jobs_from_stdin(spawn):
 
 def test_a_bad_job_is_recorded_and_the_rest_go_on(batch):
     bad = {
-        "bench x.npy": "starts with run, check or diff",
+        "bench x.npy": "starts with run, check",
         "softmaxkit": "starts with",
         "run 'x.npy": "quote is not closed",
         "run x.npy --help": "not a job",

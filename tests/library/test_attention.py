@@ -122,6 +122,12 @@ def test_narrow_tensors_saved_as_f32():
     )
 
 
+def test_f32_inputs_that_were_multiplied_in_bf16():
+    narrow = [one.astype(ml_dtypes.bfloat16) for one in (Q * 2, K, V)]
+    assert sk.check_attention(Q * 2, K, V, kernel(*narrow).run()).causes[0].accept_with == {"compute": "bf16"}
+    assert sk.check_attention(*(one.astype(np.float32) for one in narrow), kernel(*narrow).attend()).notes
+
+
 def test_what_dropped_keys_hold_neither_counts_nor_widens_the_bound():
     lengths, k, v = np.array([30, 11]), K.copy(), V.copy()
     k[0, :, 30:], v[0, :, 30:], k[1, :, 11:], v[1, :, 11:] = 1e30, 1e30, np.nan, np.inf
@@ -161,6 +167,7 @@ def test_the_log_sum_exp_in_its_usual_shapes_and_bases():
     (cause,) = sk.check_attention(*tensors, lse=lse / np.float32(np.log(2)), **CACHED).causes
     assert cause.id == "lse-base"
     assert sk.check_attention(*tensors, lse=lse / np.float32(np.log(2)), **CACHED, **cause.accept_with)
+    assert sk.check_attention(*tensors, lse=lse, lse_base=2, **CACHED).causes[0].accept_with == {"lse_base": "e"}
     assert not sk.check_attention(*tensors, lse=lse + np.float32(1e-3), **CACHED)
 
 

@@ -15,6 +15,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import softmaxkit as sk
 from softmaxkit.arrays import to_numpy
+from softmaxkit.models.operators import standard_attention
+from softmaxkit.streaming import Limits
 
 SCALE = 96**-0.5
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -98,18 +100,16 @@ def onnx_cases():
 
 
 def test_the_cases_of_onnx_pass():
-    from softmaxkit.models.operators import standard_attention
-
     cases = onnx_cases()
     assert len(cases) >= 90
     for case in cases:
         (node,), ((inputs, outputs),) = case.model.graph.node, case.data_sets
         names = [[one.name for one in ends] for ends in (case.model.graph.input, case.model.graph.output)]
         values = dict(zip(names[0] + names[1], map(as_array, [*inputs, *outputs]), strict=True))
-        tensors, keywords = standard_attention(node, values.__getitem__)
+        call = standard_attention(node, values.__getitem__)
         # NumPy's reference rounds every step of a 16-bit case.
-        compute = {np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}.get(tensors[0].dtype)
-        sk.check_attention(*tensors, **keywords, compute=compute).raise_if_failed(case.name)
+        compute = {np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}.get(call.tensors["q"].dtype)
+        call._replace(compute=compute).check().verdict(Limits()).raise_if_failed(case.name)
 
 
 def as_array(value):

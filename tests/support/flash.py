@@ -239,6 +239,13 @@ class MaskIgnored(Flash):
         del self.keywords["lengths"]
 
 
+class WrongLength(Flash):
+    id, wants = "wrong-length", ("lengths",)
+
+    def prepare(self):
+        self.keywords["lengths"] = self.keywords["lengths"] + pick(self.rng, [-1, 1])
+
+
 class MaskAdded(Flash):
     id, wants = "mask-added", ("left padding",)
 

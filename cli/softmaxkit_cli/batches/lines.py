@@ -16,7 +16,7 @@ from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.base import Job
 from softmaxkit_cli.records import Record, new_record
 
-COMMANDS = ("run", "check", "check-attention", "diff")
+COMMANDS = ("run", "check", "check-attention", "audit", "diff")
 Parser = Callable[[Sequence[str], Path], Job]
 LONGEST_LINE = 1 << 16
 _OUTPUT = re.compile(r"(?:^|\0)(?:-o\0?|--output[\0=])([^\0]+)")

@@ -15,11 +15,12 @@ from softmaxkit_cli import PROGRAM
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.jobs.base import Job
 
-NAMES = ("run", "check", "check-attention", "diff", "bench", "batch", "cases", "info", "backends")
+NAMES = ("run", "check", "check-attention", "audit", "diff", "bench", "batch", "cases", "info", "backends")
 LISTS = ("N[,N]", "NAME,NAME")  # how the help shows a flag that takes several values
 EXAMPLES = (
     "softmaxkit run logits.npy -o probabilities.npy",
     "softmaxkit check logits.npy exported.npy",
+    "softmaxkit audit model.onnx",
     "softmaxkit bench --shape 8,12,512,512",
 )
 

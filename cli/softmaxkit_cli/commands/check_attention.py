@@ -51,7 +51,7 @@ def command(
 ) -> AttentionJob:
     """Say whether OBSERVED is the attention of Q, K and V and, if not, why.
 
-    Masks, lengths, bias and sinks are laid on the scores, [B,H,Q,K].
+    Masks, lengths, bias and sinks are laid on the scores, [B,H,Q,K]. --empty-rows may also be ignore.
     """
     return AttentionJob(
         x=names.parse(q, context.obj),

@@ -22,7 +22,7 @@ class Outcomes:
             self.junit_cases.write(junit.case_for(record))
         if EXIT_STATUS[record["status"]]:
             cause, message, case, fix = reason_for(record)
-            key = cause
+            key = f"{cause} {fix}"  # which sets patterns apart
             if cause == "error":
                 listed = message in self.groups or self.counts["error"] <= ERRORS_APART
                 key, cause = (message, cause) if listed else ("other errors",) * 2

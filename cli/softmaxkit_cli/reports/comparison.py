@@ -22,7 +22,7 @@ def draw(record: Record, console: Console) -> None:
     """With several tensors: a row for each, then the first that fails in full."""
     tensors = record["tensors"]
     headline(record, console)
-    if len(tensors) > 1:
+    if len(tensors) > 1 or "model" in record:
         overview(*findings.overview(tensors), console)
         tensors = [tensor for tensor in tensors if tensor["status"] == "fail"]
     close(record, tensors[0] if tensors else None, console)

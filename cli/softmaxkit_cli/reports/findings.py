@@ -161,6 +161,9 @@ def histogram(tensor: Record) -> list[tuple[str, float]]:
 
 def overview(tensors: list[Record]) -> tuple[list[str], list[list[str]]]:
     """The headings of a table with a row for each tensor, and those rows."""
+    if "kind" in tensors[0]:
+        lines = [[label(one), one["kind"], *outcome(one), finding(one)] for one in tensors]
+        return ["site", "kind", "result", ">allowance", "cause"], lines
     by_kl = any(one.get("distributions") for one in tensors)
     headings = [
         "tensor",
@@ -194,11 +197,26 @@ def notes(record: Record) -> list[Fact]:
     return left_out + [("note", note) for note in record["notes"]]
 
 
+def _of_model(record: Record) -> Iterator[Fact]:
+    for label, key in (("hazard", "summary"), ("not checked", "reason")):
+        sites: dict[str, list[str]] = {}
+        for one in record["hazards" if label == "hazard" else "unchecked"]:
+            sites.setdefault(f"{one['id']}: {one[key]}" if "id" in one else one[key], []).append(one["site"])
+        for text, (first, *others) in sites.items():
+            yield label, f"{first}{f' and {len(others):,} more' * bool(others)}: {text}"
+    yield "engine", record["backend_version"] + f", computing in {record['compute']}" * bool(record["compute"])
+    moved = f"moved the final outputs by up to {record['moved']:.2g} of their size"
+    yield "tapping", moved if record["moved"] else "left the final outputs as they were"
+    if record["saved"]:
+        yield "saved", shlex.join(["softmaxkit", "batch", record["saved"]])
+
+
 def closing(record: Record) -> Iterator[Fact]:
     for side in "ab":
         if names := record.get(f"only_in_{side}"):
             more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
             yield f"only in {side.upper()}", ", ".join(names[:MOST_NAMED]) + more
+    yield from _of_model(record) if "model" in record else ()
     yield from notes(record)
     if record.get("repro"):
         yield "reproduce", shlex.join(["sh", record["repro"]["script"]])

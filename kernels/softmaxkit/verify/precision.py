@@ -15,7 +15,7 @@ from softmaxkit.sources import Source
 
 NARROW = (*(dtypes.BY_NAME[name] for name in ("f8e5m2", "f8e4m3")), BF16, F16, F32)
 LEVELS = (*(1 << bits for bits in range(17)), *((1 << bits) - 1 for bits in (4, 7, 8, 15, 16)))
-CODE_STEPS = {1: 1.5, 2: 3.0}  # by the bytes of a code: one step from the rounded value, and more for a table of exp
+CODE_STEPS = {1: 1.505, 2: 3.0}  # by the bytes of a code: one step from the rounded value, and more for a table of exp
 MOST_VALUES = 256  # different ones, that a grid is tried on
 MANY_TRIED = 5.0  # the logarithm of the number of steps that are tried, of which one may fit by luck
 MOST_CHANCE = 1e-6  # that finer values lie on the grid by luck

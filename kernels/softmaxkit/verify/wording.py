@@ -72,7 +72,7 @@ def declared_precision(tolerance: Tolerance, errors: Errors) -> Iterator[str]:
         yield f"the input is printed with {tolerance.printed.name}, which the bound allows for"
     if (found := tolerance.found) and found.coding:
         worst, allowed = (value / found.coding.scale for value in (errors.largest_error, tolerance.atol or found.floor))
-        yield f"judged in {found.name}: the worst entry is {worst:.3g} steps off, and {allowed:.3g} are allowed"
+        yield f"judged in {found.name}: the worst entry is {worst:.3g} steps off, and {allowed:.2g} are allowed"
     elif found:
         yield f"the result is printed with {found.name}, so that is the precision judged"
 

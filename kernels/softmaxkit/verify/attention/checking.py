@@ -9,6 +9,7 @@ import numpy as np
 from softmaxkit import dtypes, system
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
+from softmaxkit.placement import PlacementError
 from softmaxkit.sources import InMemory, Shape, Source, read_under
 from softmaxkit.verify import wording
 from softmaxkit.verify.attention.heads import Heads, Packing, inputs_of, output_of, totals_of
@@ -20,7 +21,7 @@ from softmaxkit.verify.comparing import views
 from softmaxkit.verify.comparing.tally import Tally
 from softmaxkit.verify.diagnosis.evidence import Diagnosis
 from softmaxkit.verify.precision import Precision, declared_by
-from softmaxkit.verify.records import Verdict
+from softmaxkit.verify.records import Cause, Verdict
 from softmaxkit.verify.tolerance import Tolerance
 
 KEYWORDS = ("softcap", "temperature", "causal", "window", "out_dtype", "bias", "sinks", "mask", "lengths")
@@ -49,7 +50,7 @@ class AttentionCheck(Check):
         try:
             self.walk, self.is_output_swapped = self._walk_in(packing)
         except InputError as error:
-            if self._in_other_order() is None:
+            if isinstance(error, PlacementError) or self._in_other_order() is None:
                 raise
             raise InputError(error.reason, {"order": packing.other_order}, operand=error.operand) from error
         self.problem = self.walk.judge.problem
@@ -136,6 +137,12 @@ class AttentionCheck(Check):
         assert self.walk.lse is not None
         errors = walked.tally.errors()
         causes, pattern, plot = diagnosing.of_lse(self._evidence(walked.walk, walked, None), self.walk.lse)
+        if self.packing.lse_base == "2" and all(
+            abs(one.observed - one.expected * np.log(2)) < 0.01 * abs(one.observed) for one in errors.worst
+        ):
+            causes = [
+                Cause("lse-base", "gave natural logarithms", "Leave the base out.", {"base": "e"}, {"lse_base": "e"})
+            ]
         return replace(
             verdict,
             passed=False,

@@ -9,7 +9,8 @@ from softmaxkit.dtypes import Array
 from softmaxkit.sources import InMemory, Region, Source
 from softmaxkit.verify.attention import causes, habits
 from softmaxkit.verify.attention.heads import Order, rows_of
-from softmaxkit.verify.attention.sample import AttentionOrigin, AttentionSample
+from softmaxkit.verify.attention.origin import ReadingOrigin
+from softmaxkit.verify.attention.sample import AttentionSample
 from softmaxkit.verify.attention.walk import AttentionWalk, shares_within
 from softmaxkit.verify.diagnosis import diagnosing, patterns
 from softmaxkit.verify.diagnosis.causes import fitting, traits
@@ -40,7 +41,7 @@ def diagnose(evidence: Evidence, walk: AttentionWalk, other: tuple[AttentionWalk
             return Diagnosis([], *_pattern_of_outputs(walk, evidence, evidence.failure.failing_rows[:2], ""))
         unseen = InMemory(np.broadcast_to(np.zeros((), walk.observed.dtype), walk.heads.shape))
         evidence = replace(evidence, observed=unseen)
-        sample = sample_of(AttentionOrigin(evidence, diagnosing.judge_of(evidence), walk=walk))
+        sample = sample_of(ReadingOrigin(evidence, diagnosing.judge_of(evidence), walk=walk))
         assert isinstance(sample, AttentionSample)
         found = diagnosing.causes_of(sample, causes.KNOWN)
         return Diagnosis(found, *_pattern_of(sample, found))

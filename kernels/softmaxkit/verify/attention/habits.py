@@ -9,6 +9,7 @@ import numpy as np
 from softmaxkit.dtypes import F32, Array
 from softmaxkit.sources import Mapped, Region, Shape, Source
 from softmaxkit.verify.attention.attending import PRODUCT, Held
+from softmaxkit.verify.attention.heads import Heads
 from softmaxkit.verify.attention.walk import AttentionWalk
 from softmaxkit.verify.bound.roundings import ROUNDINGS
 from softmaxkit.verify.check.walk import Accepted, Run, Walked
@@ -24,6 +25,14 @@ def replayed(walked: Walked, run: Run, narrow: Precision) -> Accepted | None:
     if walk.tolerance.compute or not walk.tolerance.is_derived:
         return None
     regions = around(walk, walked.witnesses.failing)
+    if narrow.dtype and walk.heads.q.dtype.itemsize > 2:
+        dtype = narrow.dtype
+        typed = Heads(*(Mapped(one, dtype, lambda values: values.astype(dtype)) for one in walk.heads))
+        habit = replace(walk, inputs={**walk.inputs, "x": typed})
+        if _shares(habit, regions).max() <= 1:
+            return Accepted(
+                f"q, k and v hold {narrow.name} values, so the weights may be rounded to that too", run(habit)
+            )
     before = _shares(walk, regions)
     if np.median(before[before > 1]) > 100:
         return None  # far more than rounding, and the replays of a long row take time

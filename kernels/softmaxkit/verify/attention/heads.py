@@ -153,7 +153,8 @@ def _laid(name: str, source: Source, order: Order, heads: int | None) -> Source:
     if len(shape) not in (2, 3):
         raise InputError(f"{name} has shape {list(shape)}, but needs 4 axes, or 3 with packed heads", operand=name)
     if heads is None and len(shape) == 3:
-        reason = f"{name} has shape {list(shape)}, so its heads are packed in its last axis, as in [B,S,H*D]"
+        reason = f"{name} has shape {list(shape)}, and one axis too few"
+        reason += ". If it is [S,H,D] or [H,S,D], add a batch axis in front. If it is [B,S,H*D], say how many heads"
         raise InputError(reason, {option: "N"}, operand=name)
     if shape[-1] % (heads or 1):
         reason = f"the last axis of {name} has length {shape[-1]}, which {heads} heads don't divide"

@@ -1,21 +1,18 @@
 """What attention's output shows of its probabilities: a factor in each row, or the keys at which rows were cut."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from softmaxkit.dtypes import Array
+from softmaxkit.verify.attention.sample import AttentionSample
 from softmaxkit.verify.diagnosis.causes import fitting
-
-if TYPE_CHECKING:
-    from softmaxkit.verify.attention.sample import AttentionSample
 
 MIXTURES = 6  # of the channels, which are enough to compare cuts by
 NEAR = 4.0  # a share of the allowance
 
 
-def recovered(sample: "AttentionSample") -> Array:
+def recovered(sample: AttentionSample) -> Array:
     output, failing = sample.output, sample.failing[:, None]
     weights = np.where(failing, fitting.anchored(sample, sample.right), sample.right)
     if (sample.judged(weights) > 1).any():
@@ -28,7 +25,7 @@ def recovered(sample: "AttentionSample") -> Array:
     return np.where(np.isfinite(output).all(1, keepdims=True), weights, np.nan)
 
 
-def _cuts(sample: "AttentionSample") -> Iterator[Array]:
+def _cuts(sample: AttentionSample) -> Iterator[Array]:
     """The best other start of the rows, and the best other end: each by the query, and as one key for a batch."""
     free = sample.keeping(causal=None, window=None, lengths=None)
     terms, columns = np.nan_to_num(np.exp(free.z - np.maximum(sample.peak, free.peak - 200))), sample.columns
@@ -50,7 +47,7 @@ def _cuts(sample: "AttentionSample") -> Iterator[Array]:
             yield np.nan_to_num(kept / (kept.sum(1, keepdims=True) + sinks))
 
 
-def _costs(sample: "AttentionSample", row: int, terms: Array, sink: Array, is_end: bool) -> Array:
+def _costs(sample: AttentionSample, row: int, terms: Array, sink: Array, is_end: bool) -> Array:
     """How far the row's output is from that of each cut, from before the first key to after the last."""
     weight, order = sample.weight[row], slice(None, None, 1 if is_end else -1)
     mixtures = np.cos(np.arange(len(weight))[:, None] ** 2 * np.arange(1, MIXTURES + 1) + 0.5) * weight[:, None]

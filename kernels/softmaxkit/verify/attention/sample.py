@@ -4,22 +4,20 @@ A replay gives probabilities. They are multiplied by the values, and that is com
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from softmaxkit.dtypes import F32, F64, Array
 from softmaxkit.system import cached_property
-from softmaxkit.verify.attention.heads import rows_of
-from softmaxkit.verify.attention.recovering import recovered
 from softmaxkit.verify.attention.walk import AttentionWalk, shares_within
 from softmaxkit.verify.diagnosis.causes import fitting
 from softmaxkit.verify.diagnosis.causes.sample import Origin, Sample, log_sum
 
 MOST_WIDENED = 1 << 20  # values of a head that are held in f64
 USUAL_SHARE = 0.25  # of the allowance, that rounding takes
-MOST_WIDENING = 0.25  # of a replay's allowance, beside its output
+MOST_WIDENING = 0.2  # of a replay's allowance, beside its output
 SLOPE_STEPS = 10
 
 
@@ -41,27 +39,6 @@ class Mixer:
 class AttentionOrigin(Origin):
     walk: AttentionWalk
     shows_entries: ClassVar[bool] = False
-    mixers: dict[tuple[int, int], Mixer] = field(default_factory=dict)  # by batch and key head
-
-    def completed(self, sample: Sample) -> Sample:
-        regions = [tuple(slice(at, at + 1) for at in first[:3]) for first in sample.firsts.tolist()]
-        outputs = [rows_of(self.walk.observed, *region) for region in regions]
-        allowed = [self.walk.right(region, output).allowed for region, output in zip(regions, outputs, strict=True)]
-        rows = AttentionSample(
-            **{one.name: getattr(sample, one.name) for one in fields(sample)},
-            output=np.vstack([output[0, 0] for output in outputs]),
-            allowed=np.vstack([one[0, 0] for one in allowed]),
-            stated=sample.right,
-            mixers=np.array([self.mixer(batch, head // self.walk.heads.group) for batch, head in sample.firsts[:, :2]]),
-        )
-        return replace(rows, observed=recovered(rows))
-
-    def mixer(self, batch: int, head: int) -> Mixer:
-        if (batch, head) not in self.mixers:
-            v = self.walk.heads.v
-            region = (slice(batch, batch + 1), slice(head, head + 1), slice(0, v.shape[2]), slice(0, v.shape[3]))
-            self.mixers[batch, head] = Mixer(v.read(region)[0, 0])
-        return self.mixers[batch, head]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -98,7 +75,10 @@ class AttentionSample(Sample):
         eps = 2 * bound.weights.eps + self.origin.judge.numbers["eps_sum"] + bound.wide_eps * (16 + 4 * reach)
         coarser = (self.eps_compute - bound.compute.eps) * (2 + np.abs(self.peak))
         coarser += self.eps_out - self.origin.walk.judge.out.eps
-        return np.asarray(self.allowed + np.fmin(change * eps + coarser, MOST_WIDENING) * (np.abs(output) + size))
+        return np.asarray(
+            self.allowed
+            + (np.fmin(change * eps, MOST_WIDENING) + np.fmin(coarser, 2 * MOST_WIDENING)) * (np.abs(output) + size)
+        )
 
     def judged(self, expected: Array | None = None) -> Array:
         """Every entry gets the share of its row's worst channel."""

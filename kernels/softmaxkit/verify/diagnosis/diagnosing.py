@@ -66,7 +66,7 @@ def _coarsely(sample: Sample) -> Sample | None:
     evidence = replace(sample.origin.evidence, tolerance=tolerance)
     origin = replace(sample.origin, evidence=evidence, judge=judge_of(evidence))
     coarse = replace(sample, origin=origin, tolerance=tolerance).reassessed()
-    return coarse if coarse.shares.max() >= GROSS else None
+    return coarse if coarse.shares.max() >= (GROSS if origin.shows_entries else GROSS / 3) else None
 
 
 def _unaccepted(causes: list[Cause]) -> list[Cause]:

@@ -33,6 +33,7 @@ OWN: Table = (
          "Query head h reads key head h // (H / G): repeat each key head, as repeat_interleave does."),
     _own("axis-order", indexing.axis_order,
          "Transpose between [B,S,H,D] and [B,H,S,D], which a reshape doesn't do, or use each tensor's own strides."),
+    _own("wrong-length", padding.wrong_length, "Keep the keys j < length: a length is a count, not the last index."),
     _own("padding-side", padding.padding_side,
          "Take the padding from the mask, or offset the keys by it: a length alone means padding on the right."),
     _own("stale-output", blocks.stale_output,
@@ -45,5 +46,5 @@ NARROW: Table = (
     _own("low-precision", blocks.narrow_inputs, "Multiply in f32, or accept the precision if it is intended."),
 )
 # fmt: on
-KNOWN: Table = (*OWN[:3], *(known for known in causes.KNOWN if known.id not in UNSEEN), *OWN[3:], *NARROW)
+KNOWN: Table = (*OWN[:4], *(known for known in causes.KNOWN if known.id not in UNSEEN), *OWN[4:], *NARROW)
 FIXES = {known.id: known.fix for known in OWN}

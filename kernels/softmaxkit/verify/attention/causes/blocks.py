@@ -17,6 +17,7 @@ from softmaxkit.verify.diagnosis.causes.sample import log_sum
 from softmaxkit.verify.diagnosis.causes.tiling import BLOCKS, in_blocks
 
 MOST_SCANNED = 1 << 20  # entries, over all the lengths of block that are tried
+LEAST_SPLIT = 8  # keys; wrong weights on fewer are much like a wrong scale
 SPLITS = (*range(2, 17), 24, 32, 64, 128)
 MOST_ADDED = 1 << 11  # blocks, over all the narrow accumulators that are tried
 NEARER = 0.6  # than the right output, must a replay come whose every rounding can't be foreseen
@@ -47,7 +48,7 @@ def stale_output(sample: AttentionSample) -> Replays:
 
 def split_merge(sample: AttentionSample) -> Replays:
     even = (-(-sample.length // (count * step)) * step for step in (1, 64) for count in SPLITS)
-    usual = [block for block in dict.fromkeys([*BLOCKS[2:], *even]) if 1 < block < sample.length]
+    usual = [block for block in dict.fromkeys([*BLOCKS[2:], *even]) if LEAST_SPLIT <= block < sample.length]
     for how, merge in (*MERGES.items(), ("added them up without weights", None)):
 
         def weights(rows: AttentionSample, block: int, merge: Callable[[Array, Array], Array] | None = merge) -> Array:
@@ -69,7 +70,7 @@ def _likeliest(
     """The lengths of block that suit the longest failing rows best."""
     lengths = np.where(sample.failing & sample.weight.any(1), sample.kept.sum(1), 0)
     rows = sample.part(np.argsort(-lengths, kind="stable")[: 1 + (sample.length < 1 << 12)])
-    others = sorted(range(2, min(sample.length, 513)), key=lambda block: -math.gcd(block, 16))
+    others = sorted(range(LEAST_SPLIT, min(sample.length, 513)), key=lambda block: -math.gcd(block, 16))
     blocks, misfit = list(dict.fromkeys([*usual, *others[:24]])), fitting.misfit_of(rows)
     costs = {
         block: float(np.square(misfit(weights(rows, block))).sum())
@@ -112,7 +113,11 @@ def narrow_inputs(sample: AttentionSample) -> Replays:
     """As engines do that take f32 and multiply in a narrower type."""
     walk = sample.origin.walk
     rows = sample.part(np.flatnonzero(sample.failing)[: 1 + 4 * 2048 // sample.length])
-    for name, bits in (("bf16", 16), ("f16", 0), ("tf32", 13)) if walk.bound.weights.eps < 1e-6 else ():
+    for name, bits in (
+        (("bf16", 16), ("f16", 0), ("tf32", 13))
+        if not sample.origin.evidence.narrow_input and walk.heads.q.dtype.itemsize > 2
+        else ()
+    ):
 
         def rounded(values: Array, bits: int = bits) -> Array:
             if not bits:

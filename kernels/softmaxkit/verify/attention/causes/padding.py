@@ -24,3 +24,10 @@ def padding_side(sample: AttentionSample) -> Replays:
             side = "left" if kept[:, 0].all() else "right"
             summary = f"kept as many keys as {NAMES[name]} says, but took the padding to be on the {side}"
             yield Replay(sample.keeping(**{name: kept[:, ::-1]}), summary, {"side": side})
+
+
+def wrong_length(sample: AttentionSample) -> Replays:
+    for step in (1, -1) if "lengths" in sample.keeps else ():
+        kept = sample.columns < sample.keeps["lengths"].sum(1, keepdims=True) + step
+        summary = f"kept one key {'more' if step > 0 else 'fewer'} than the lengths say"
+        yield Replay(sample.keeping(lengths=kept), summary, {"keys": step})

@@ -70,7 +70,7 @@ Table = tuple[Known, ...]
 # fmt: off
 KNOWN: Table = (
     Known("empty-rows", masking.empty_rows, always,
-          "Decide what a row with nothing kept gives, and write that apart: -inf - -inf is NaN."),
+          "Decide what a row with nothing kept gives, and write that apart: -inf gives NaN, and a fill gives noise."),
     Known("lse-base", totals.lse_base, per_row,
           "Multiply by ln(2) or ln(10): the result is a natural logarithm."),
     Known("shift-not-restored", totals.shift_not_restored, per_row,

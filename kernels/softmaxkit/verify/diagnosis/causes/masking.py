@@ -39,6 +39,9 @@ def unstated_mask(sample: Sample) -> Replays:
     if ((wrong & dropped).any(1) & (wrong & sample.telling).any(1)).any() and not sample.is_excerpt:
         masked = sample.keeping(mask=sample.keeps.get("mask", True) & ~dropped & ~uniform)
         summary = "dropped entries that the check keeps, and normalised the rest"
+        lowest_kept = np.where(dropped, np.inf, sample.z).min(1, keepdims=True)
+        is_cut_off = (wrong & dropped).sum() > 8 and not (wrong & dropped & (sample.z > lowest_kept)).any()
+        summary += ": they are the lowest logits, as with top-k or top-p" * bool(is_cut_off)
         yield Replay(masked, summary, {"causal": False}, proof=Proof.PATTERN)
 
 
@@ -80,7 +83,9 @@ def mask_after_softmax(sample: Sample) -> Replays:
 
 def weak_fill(sample: Sample) -> Replays:
     fills = dict.fromkeys(_fitted_fills(sample), Proof.FITTED) | dict.fromkeys(WEAK_FILLS, Proof.EXACT)
-    spared = [sample.empty, np.zeros(1, bool)][: 1 + bool(sample.empty.any())]  # a kernel may treat empty rows apart
+    spared = [sample.empty, np.zeros(1, bool)][
+        : 1 + bool(sample.empty.any() and not sample.empty[sample.failing].all())
+    ]  # a kernel may treat empty rows apart
     for ((fill, added), proof), names, apart in itertools.product(fills.items(), _subsets(sample), spared):
         if fill + (sample.logits.max() if added else 0.0) - sample.peak.min() < UNDERFLOW:
             continue

@@ -1,0 +1,3 @@
+from softmaxkit_cli.reports.comparison import draw
+
+__all__ = ["draw"]

@@ -1,0 +1,1 @@
+"""Whole models: finding and tapping the softmaxes of an ONNX graph, and capturing PyTorch's."""

@@ -1,0 +1,182 @@
+"""Pairs an export's sites with its source's calls, and says where and why the two part.
+
+An export can be wrong while each of its softmaxes is right for its own input. So its result is checked against
+the problem that the source stated.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from softmaxkit import arrays
+from softmaxkit.api import FUNCTIONS
+from softmaxkit.dtypes import F32, F64, Array
+from softmaxkit.masks import HIGHEST_FILL
+from softmaxkit.models.calls import ATTENTION, Call, attention, masking
+from softmaxkit.streaming import Limits
+from softmaxkit.verify.attention.checking import KEYWORDS
+from softmaxkit.verify.precision import precision_of
+from softmaxkit.verify.records import Verdict
+
+FORMAT, INPUTS = "softmaxkit capture 1", "inputs"
+LEAST_APART, APART_STEPS = 1e-3, 30  # of a tensor's size, or of its type's eps: what rounding builds up to over layers
+SAME_VALUES = 0.1  # a distance within which two calls are the same one
+Reader = Callable[[], Array]
+
+
+class Parting(NamedTuple):
+    source: str  # the call's number and kind
+    verdict: Verdict
+    call: Call  # that was checked: the source's problem, with the export's result
+    earlier: str | None  # in words, if the inputs differ already
+
+
+class Source:
+    """The calls of a capture, whose tensors are read when they are needed."""
+
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self.calls: dict[str, dict[str, Reader]] = {}
+        for name, reader in readers.items():
+            call, _, tensor = name.rpartition(".")
+            if call.partition(".")[0].isdigit():
+                self.calls.setdefault(call, {})[tensor] = reader
+        self.unpaired = sorted(self.calls, key=lambda call: int(call.partition(".")[0]))
+        self.last: str | None = None
+
+    def partner_of(self, exported: Call) -> tuple[str, Call] | None:
+        """Of the calls with scores of its shape, the first; or a later one whose input is the same."""
+        wanted, chosen = _scores_shape(exported), None
+        if (
+            self.last
+            and _takes_probabilities(exported)
+            and not any(map(_takes_probabilities, map(self._call, self.unpaired[:1])))
+        ):
+            return (
+                (self.last, call) if _scores_shape(call := self._call(self.last)) == wanted else None
+            )  # a second softmax
+        for name, call in ((name, self._call(name)) for name in self.unpaired):
+            if _scores_shape(call) != wanted:
+                continue
+            are_alike = call.kind == exported.kind == ATTENTION
+            if are_alike and _distance(call.tensors["v"], exported.tensors["v"]) < SAME_VALUES:
+                chosen = name, call
+                break
+            chosen = chosen or (name, call)
+            if not are_alike:
+                break
+        if chosen:
+            self.last = chosen[0]
+            self.unpaired.remove(self.last)
+        return chosen
+
+    def _call(self, name: str) -> Call:
+        kind, held = name.partition(".")[2], {key: reader() for key, reader in self.calls[name].items()}
+        if kind != ATTENTION:
+            return Call(kind, {key: held[key] for key in ("x", "observed")}, {"axis": int(held["axis"])})
+        q, k, v, observed = (_on_four_axes(held[key]) for key in ("q", "k", "v", "observed"))
+        scale = float(held.get("scale", q.shape[3] ** -0.5))
+        addends, causal = [held["addend"]] if "addend" in held else [], "top-left" if held.get("causal") else None
+        return attention(q, k, v, observed, addends, scale=scale, causal=causal)
+
+
+def parting(name: str, source: Call, exported: Call, limits: Limits, with_maps: bool) -> Parting | None:
+    """None if the export does what the source does."""
+    is_narrow = exported.compute or any(one.itemsize < 4 for call in (source, exported) for one in _floats(call))
+    earlier, compute = None, "bf16" if is_narrow else "f16"  # what earlier layers have rounded differs
+    if source.kind == exported.kind == ATTENTION:
+        observed = exported.tensors["observed"].reshape(source.tensors["observed"].shape)
+        call = source._replace(tensors=source.tensors | {"observed": observed}, compute=compute)
+        earlier = _earlier_difference(source, exported)
+    else:
+        call, theirs = _as_softmax(source), _as_softmax(exported, with_result=True)
+        x = call.tensors["x"]
+        logits, observed = (theirs.tensors[name].reshape(x.shape) for name in ("x", "observed"))
+        # A fill has swallowed the source's own score there, which a replay without the mask needs.
+        x = np.where(x <= HIGHEST_FILL, logits * theirs.options.get("scale", 1.0), x) if "mask" in call.tensors else x
+        call = call._replace(tensors=call.tensors | {"x": x, "observed": observed}, compute=compute)
+    call = call._replace(options={**call.options, "out_dtype": compute})
+    verdict = call.check().verdict(limits, with_maps=with_maps)
+    if verdict or (earlier is None and _distance(*_results(source, call)) < _most_apart(exported)):
+        return None
+    return Parting(name, verdict, call, earlier)
+
+
+def _results(source: Call, call: Call) -> tuple[Array, Array]:
+    own = source if source.kind == call.kind else _as_softmax(source, with_result=True)
+    counted = call.tensors.get("rows", True)
+    return np.where(counted, own.tensors["observed"], 0), np.where(counted, call.tensors["observed"], 0)
+
+
+def _floats(call: Call) -> list[Array]:
+    return [
+        np.asarray(getattr(one, "codes", one)) for name, one in call.tensors.items() if name in ("x", "q", "observed")
+    ]
+
+
+def _most_apart(exported: Call) -> float:
+    eps = 2.0**-7 if exported.compute == "bf16" else max(precision_of(one.dtype).eps for one in _floats(exported))
+    return min(0.1, max(LEAST_APART, APART_STEPS * eps))
+
+
+def _earlier_difference(source: Call, exported: Call) -> str | None:
+    """A factor doesn't count in q and k, since exporters move the scale about. Nor do keys that nothing keeps."""
+    used = source.tensors["mask"].any((1, 2))[:, None, :, None] if "mask" in source.tensors else True
+    for name in ("v", "k", "q"):
+        counted = source.tensors.get("rows", True) if name == "q" else used
+        distance = _distance(source.tensors[name], exported.tensors[name], name != "v", counted)
+        if distance > _most_apart(exported):
+            return f"its {name} already differs by {min(distance, 9.99):.1%}, so the fault lies before it"
+    return None
+
+
+def _distance(first: Array, second: Array, up_to_factor: bool = False, counted: Array | bool = True) -> float:
+    """Beside the first's size. Shared key heads are repeated."""
+    if first.ndim == second.ndim == 4 and len(first) == len(second) and first.shape[1] != second.shape[1]:
+        heads = max(first.shape[1], second.shape[1])
+        first, second = (np.repeat(one, heads // one.shape[1], 1) for one in (first, second))
+    if first.size != second.size:
+        return np.inf
+    with np.errstate(all="ignore"):
+        a, b = (np.where(counted, one.astype(F64).reshape(first.shape), 0.0).ravel() for one in (first, second))
+        a, b = (
+            np.where((a == b) | (np.isnan(a) & np.isnan(b)), np.nan_to_num(a, posinf=0, neginf=0), one)
+            for one in (a, b)
+        )
+        b = b * (a @ b) / (b @ b) if up_to_factor and b.any() else b
+        return float(np.nan_to_num(np.linalg.norm(a - b) / max(float(np.linalg.norm(a)), 1e-300), nan=np.inf))
+
+
+def _takes_probabilities(call: Call) -> bool:
+    if call.kind == ATTENTION:
+        return False
+    x = arrays.to_numpy("x", call.tensors["x"])
+    return bool(x.ndim and x.min() >= 0 and np.allclose(x.sum(-1, dtype=F64), 1, atol=0.01))
+
+
+def _on_four_axes(tensor: Array) -> Array:
+    return tensor.reshape(len(tensor) if tensor.ndim > 3 else 1, -1, *tensor.shape[-2:])
+
+
+def _scores_shape(call: Call) -> tuple[int, int]:
+    """The entries, and those along the last axis: exporters merge the others."""
+    if call.kind == ATTENTION:
+        keys = call.tensors["k"].shape[2]
+        return int(np.prod(call.tensors["q"].shape[:3])) * keys, keys
+    return _floats(call)[0].size, (1, *_floats(call)[0].shape)[-1]
+
+
+def _as_softmax(call: Call, with_result: bool = False) -> Call:
+    """Attention by its scores; a softmax with the fills in its input as a mask."""
+    if call.kind != ATTENTION:
+        x, observed = (arrays.to_numpy(name, call.tensors[name]) for name in ("x", "observed"))
+        is_last = call.options.get("axis", -1) in (-1, x.ndim - 1)
+        operands = masking([np.where(x <= HIGHEST_FILL, x, 0)], observed, x.ndim) if is_last else {}
+        return Call(call.kind, {"x": x, "observed": observed} | operands, call.options)
+    q, k = (call.tensors[name].astype(F32) for name in "qk")
+    scores = q @ np.repeat(k, q.shape[1] // k.shape[1], 1).swapaxes(2, 3)
+    operands = {name: one for name, one in call.tensors.items() if name in KEYWORDS}
+    options = {"scale": q.shape[3] ** -0.5, **{name: one for name, one in call.options.items() if name != "out_dtype"}}
+    result = {"observed": FUNCTIONS["softmax", False](scores, **operands, **options)} if with_result else {}
+    rows = {"rows": call.tensors["rows"]} if "rows" in call.tensors else {}
+    return Call("softmax", {"x": scores} | operands | rows | result, options)
