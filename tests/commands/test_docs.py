@@ -71,7 +71,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("ch", "check"), ("run --soft", "--softcap"), ("check --op log-", "log-softmax")]
+    ("typed", "offered"), [("di", "diff"), ("run --soft", "--softcap"), ("check --op log-", "log-softmax")]
 )
 def test_completion_in_bash(typed, offered):
     script = f"""

@@ -73,12 +73,15 @@ class AttentionSample(Sample):
         reach = np.abs(np.nan_to_num(self.z, neginf=0.0, posinf=0.0)).max(1, keepdims=True)
         bound = self.origin.walk.bound
         eps = 2 * bound.weights.eps + self.origin.judge.numbers["eps_sum"] + bound.wide_eps * (16 + 4 * reach)
-        coarser = (self.eps_compute - bound.compute.eps) * (2 + np.abs(self.peak))
-        coarser += self.eps_out - self.origin.walk.judge.out.eps
-        return np.asarray(
-            self.allowed
-            + (np.fmin(change * eps, MOST_WIDENING) + np.fmin(coarser, 2 * MOST_WIDENING)) * (np.abs(output) + size)
-        )
+        widening = np.fmin(change * eps, MOST_WIDENING) + self.coarseness
+        return np.asarray(self.allowed + widening * (np.abs(output) + size))
+
+    @property
+    def coarseness(self) -> Array:
+        """The relative error that a retry at a coarser precision allows, beyond the check's own."""
+        walk = self.origin.walk
+        logits = (self.eps_compute - walk.bound.compute.eps) * (2 + np.abs(self.peak))
+        return np.asarray(np.fmin(logits + self.eps_out - walk.judge.out.eps, 2 * MOST_WIDENING))
 
     def judged(self, expected: Array | None = None) -> Array:
         """Every entry gets the share of its row's worst channel."""
@@ -97,6 +100,7 @@ class AttentionSample(Sample):
     def weight(self) -> Array:
         """One over the usual rounding error of each observed value; 0 where it says nothing."""
         noise = USUAL_SHARE * (self.allowed + 2 * self.eps_out * np.abs(self.output) + self.allowed.mean(1)[:, None])
+        noise += USUAL_SHARE * self.coarseness * np.abs(self.output).mean(1, keepdims=True)
         return np.where(np.isfinite(noise) & self.is_counted & self.output.any(1, keepdims=True), 1 / noise, 0.0)
 
     def factors(self, weights: Array) -> Array:

@@ -66,8 +66,8 @@ def _is_decisive(found: Match, sample: Sample) -> bool:
         return True
     if found.worst > max(1.0, float(sample.shares.max()) / COMPARABLE):
         return False
-    if not (sample.origin.shows_entries or sample.spoilt.any() or _comes_nearer(replay, sample)):
-        return False
+    if not (sample.origin.shows_entries or sample.spoilt.any()):
+        return _comes_nearer(replay, sample)
     same_rows = replay.sample.observed is sample.observed and replay.sample.options.op == sample.options.op
     if same_rows and replay.allowed is None and replay.sample.options.out_dtype == sample.options.out_dtype:
         unchanged = replay.sample.judged(sample.right)
@@ -83,7 +83,7 @@ def _comes_nearer(replay: Replay, sample: Sample) -> bool:
     expected = np.broadcast_to(replay.sample.right if replay.expected is None else replay.expected, sample.seen.shape)
     sides = (replay.sample.part(sample.failing), expected), (sample.part(sample.failing), sample.right)
     after, before = (mean_error(np.abs(fitting.misfit_of(rows)(result[sample.failing]))) for rows, result in sides)
-    return sample.open_ended or after <= NEARER * before
+    return sample.open_ended or after <= NEARER * before / (1 + (replay.proof != Proof.EXACT) / 2)
 
 
 def _best(findings: list[Finding]) -> list[Finding]:

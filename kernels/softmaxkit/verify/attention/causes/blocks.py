@@ -38,7 +38,7 @@ def stale_output(sample: AttentionSample) -> Replays:
             z = in_blocks(rows.z, block, -np.inf)
             running = np.maximum.accumulate(z.max(2)[:, ::step], 1)[:, ::step, None]
             terms = np.nan_to_num(np.exp(z - running)).reshape(len(z), -1)[:, : rows.length]
-            return np.where(rows.empty, 0.0, terms * np.exp(rows.peak - rows.log_total))
+            return np.where(rows.empty, 0.0, terms * np.exp(rows.z.max(1, keepdims=True) - rows.log_total))
 
         for block, proof in _likeliest(sample, weights, [block for block in BLOCKS if block < sample.length]):
             summary = f"never rescaled the running output when the maximum rose: blocks of {block}"

@@ -9,7 +9,7 @@ from softmaxkit import dtypes
 from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
 from softmaxkit.verify.bound.roundings import ROUNDINGS, stepwise_logits
 from softmaxkit.verify.diagnosis.causes import codes
-from softmaxkit.verify.diagnosis.causes.replay import CHAIN_LIMIT, Replay, Replays, match
+from softmaxkit.verify.diagnosis.causes.replay import CHAIN_LIMIT, Proof, Replay, Replays, match
 from softmaxkit.verify.diagnosis.causes.sample import Sample, log_sum
 from softmaxkit.verify.precision import Precision
 from softmaxkit.verify.records import Cause
@@ -113,11 +113,28 @@ def quantised(sample: Sample) -> Replays:
         summary = f"gave results in {grid.name}, and 1 wraps around to 0"
         yield Replay(sample, summary, {"levels": levels, "wraps": True}, expected=np.where(wrapped, 0.0, sample.right))
     # Too few different values to show a grid may still lie on a usual one. 0 and 1 lie on all.
-    for levels in LEVELS if not grid and ((sample.shares > 1) & (sample.seen > 0) & (sample.seen < 1)).any() else ():
+    for levels in (
+        _levels(sample) if not grid and ((sample.shares > 1) & (sample.seen > 0) & (sample.seen < 1)).any() else ()
+    ):
         steps, right = np.round(sample.seen * levels), sample.right * levels
         wrapped = (steps == 0) & (right > levels - 1)
         steps = np.where(wrapped, 0.0, np.clip(steps, np.maximum(np.ceil(right - 1.01), 0.0), np.floor(right + 1.01)))
         # In a 16-bit result, neighbouring steps of the finer grids share one value.
         allowed = steps / levels * sample.eps_out + sample.floor
         summary = f"gave results in steps of 1/{levels}" + (", and 1 wraps around to 0" if wrapped.any() else "")
-        yield Replay(sample, summary, {"levels": levels, "wraps": bool(wrapped.any())}, {}, steps / levels, allowed)
+        parameters, proof = (
+            {"levels": levels, "wraps": bool(wrapped.any())},
+            Proof.EXACT if levels in LEVELS else Proof.FITTED,
+        )
+        yield Replay(sample, summary, parameters, {}, steps / levels, allowed, proof=proof)
+
+
+def _levels(sample: Sample) -> list[int]:
+    """The usual ones; and, if enough different values can bear it out, those that make the least gap one step."""
+    values = np.unique(np.append(sample.seen[sample.seen > 0], 0.0))
+    nearest = 1 / np.diff(values).min(initial=1.0)
+    if len(values) < 8 or nearest > 1e4:
+        return list(LEVELS)
+    from_least = round(round(nearest * values[1]) / values[1])
+    reach = min(16, 1 + int(from_least * sample.eps_out))
+    return [*LEVELS, *range(max(2, from_least - reach), from_least + reach + 1)]
