@@ -239,6 +239,35 @@ def test_an_export_is_traced_to_where_it_parts_from_its_source(command, eager, f
     assert [one["id"] for one in record["causes"][:1]] == [cause] * bool(cause)
 
 
+def test_an_export_that_lost_a_softmax_fails(command):
+    captured(eager=False)
+    save(block(), INPUTS, SCALE)
+    record = audit(command, "--against", "source.safetensors")
+    assert record["status"] == "fail" and "Only the source has the call 1.attention" in record["summary"]
+
+
+@pytest.mark.parametrize("x", [X, X[..., :3, :3]])
+def test_a_softmax_between_transposes_agrees_with_its_source(command, x):
+    with sk.capture() as source:
+        torch.tensor(x).softmax(1)
+    source.save("source.safetensors")
+    swap = {"perm": [0, 3, 2, 1]}
+    nodes = (
+        node("Transpose", ["x"], ["a"], **swap),
+        node("Softmax", ["a"], ["b"], axis=3),
+        node("Transpose", ["b"], ["y"], **swap),
+    )
+    save(nodes, {"x": x}, opset=11)
+    assert audit(command, "--against", "source.safetensors")["status"] == "pass"
+
+
+def test_a_mask_whose_true_drops_is_made_that_way(command):
+    filling = node("Where", ["mask", "fill", "zero"], ["addend"])
+    save([filling, *block()], {"x": X, "mask": KEPT}, SCALE | {"fill": F32(-np.inf), "zero": F32(0)})
+    record = command("audit", "model.onnx", "--json").record
+    assert record["status"] == "pass" and "mask" in record["tensors"][0]["operands"]
+
+
 def test_a_second_softmax_is_named(command):
     captured(eager=False)
     *first, softmax, mixing = block(y="h")

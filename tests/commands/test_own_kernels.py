@@ -30,6 +30,7 @@ KERNEL(fragile) {
     if (length == 15) y[rows * length] = 0;
     right(x, y, rows, length);
 }
+KERNEL(idle) {}
 void backward(const float *y, const float *dy, float *dx, int64_t rows, int64_t length) {
     for (int64_t i = 0; i < rows * length; i++) dx[i] = y[i] * (1 - y[i]) * dy[i];
 }
@@ -98,6 +99,7 @@ def test_run_on_any_axis(command, backend):
         (("k.so:missing",), "no function missing"),
         (("none.so:f",), "no file"),
         (("k.c:right",), "compile it first"),
+        (("k.so:idle",), "never writes"),
         (("k.py:forgetful",), "returned nothing"),
         (("k.so:right", "--scale", "2"), "without scale"),
     ],
@@ -115,11 +117,11 @@ def test_bench_races_it_and_survives_its_crash(command):
         "--rounds",
         "3",
         "--backend",
-        "native,k.so:right,k.so:fragile,k.py:usual",
+        "native,k.so:right,k.so:fragile,k.so:idle,k.py:usual",
         "--json",
     )
     (case,) = command(*words).record["cases"]
     assert {one["backend"]: one["error_eps"] < 20 for one in case["results"]} == dict.fromkeys(
         ["native", "k.so:right", "k.py:usual"], True
     )
-    assert "crashed" in case["refusals"]["k.so:fragile"]
+    assert "crashed" in case["refusals"]["k.so:fragile"] and "not ranked" in case["refusals"]["k.so:idle"]

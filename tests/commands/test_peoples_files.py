@@ -68,6 +68,7 @@ def test_text_as_people_save_it(command, kind):
         ("#DIV/0!,1,2\n1,2,3\n", "no number"),
         ("about 1,2,3\n1,2,3\n", "no number"),
         ("[[null, 1], [2, 3]]", "'null' in row 1"),
+        ("NA,NA\n1,2\n", "no number"),
         ("1,,3\n1,,3\n", "empty cell"),
         ("0,1,2\n0.5,1.5,2.5\n", "may be a header"),
         ("0,0125\n0,9875\n", "decimal commas"),
@@ -96,6 +97,23 @@ def test_printed_digits_are_the_precision(command, style, name):
     assert [command(*words).status for words in (("check", "x.txt", "y.txt"), ("diff", "x.npy", "x.txt"))] == [0, 0]
     assert command("check", "x.txt", "warm.txt").status == 1
     assert command("check", "x.npy", "warm.txt", "--json").record["causes"][0]["id"] == "wrong-scale"
+
+
+@pytest.mark.parametrize("op", ["softmax", "log-softmax"])
+@pytest.mark.parametrize("style", ["%.4f", "%.5g"])
+def test_a_backward_pass_allows_for_printed_inputs(command, op, style):
+    x, dy = np.random.default_rng(3).normal(0, 2, (2, 50, 14)).astype(np.float32)
+    y = getattr(sk, op.replace("-", "_"))(x)
+    dx = getattr(sk, f"{op.replace('-', '_')}_backward")(y, dy)
+    for name, values in {"y": y, "dy": dy, "dx": dx, "wrong": dx * np.float32(1.02)}.items():
+        np.save(name, values)
+        Path(f"{name}.txt").write_text(rows(values, style))
+    dy.tofile("dy.bin")
+    for saved, gradient in (("y.txt", "dy.bin@f32"), ("y.npy", "dy.txt")):
+        statuses = [
+            command("check", saved, name, "--grad", gradient, "--op", op).status for name in ("dx.npy", "wrong.npy")
+        ]
+        assert statuses == [0, 1]
 
 
 def test_typed_logits_are_exact(command):

@@ -61,7 +61,8 @@ def _loaded(label: str, file: IO[bytes]) -> Any:
             return torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise CommandError(
-            f"{label} holds Python objects other than tensors, which are never loaded; {RESAVE}"
+            f"{label} holds Python objects other than tensors, which are never loaded; {RESAVE}. "
+            "For NumPy arrays, use np.savez"
         ) from error
     except Exception as error:  # the loader has no error type of its own
         what = f"is a TorchScript program; {RESAVE}" if "TorchScript" in str(error) else f"is damaged: {error}"

@@ -20,6 +20,7 @@ FORMAT = "text"
 LARGEST = 256 << 20
 SAMPLED = 100_000  # characters at either end, whose digits are counted
 F32_DIGITS = 9
+MISSING = ("na", "n/a", "null", "none")
 
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.ASCII)
 _PARTS = re.compile(r"(\d*)\.?(\d*)(e[-+]?\d+)?", re.ASCII)
@@ -130,10 +131,12 @@ def _table(files: Workspace, label: str, text: str) -> str:
         raise CommandError(f"{label} has no line of numbers alone; remove any labels from its rows")
     for title in titles:
         cells = _cells(title)
-        if len(cells) >= len(_cells(lines[0])) > 1 and 2 * sum(map(_is_numbers, cells)) > len(cells):
+        if len(cells) >= len(_cells(lines[0])) > 1 and 2 * sum(
+            cell in MISSING or _is_numbers(cell) for cell in cells
+        ) > len(cells):
             raise CommandError(f"{label} has a row with something that is no number: {title[:60]!r}")
     names = (titles or lines)[-1 if titles else 0]
-    is_indexed = len(lines) > 1 and bool(re.match(r"[,;\t]\S", names))  # as pandas writes its index
+    is_indexed = len(lines) > 1 and bool(re.match(r"(?:id|index|row)?[,;\t]\S", names))  # pandas' has no name
     is_counting = _cells(lines[0]) == [str(column) for column in range(len(_cells(lines[0])))] and not titles
     if is_counting and not is_indexed and "," in lines[0] and "." in text:
         advice = "if pandas wrote it, save it with header=False; if those are values, write them as 0.0, 1.0"

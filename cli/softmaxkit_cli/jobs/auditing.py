@@ -33,20 +33,25 @@ from softmaxkit_cli.records import Record
 JOBS, INPUTS = "jobs.txt", "inputs.safetensors"
 
 
-def audited(job: AuditSettings, files: Files, progress: Progress) -> Record:
+def audited(job: AuditSettings, files: Files, progress: Progress, true_drops: bool = False) -> Record:
+    """`true_drops` says how masks are made up."""
     page, graph = verdicts.Page(job.report), Graph(job.model)
     source = _Source(files, job.against) if job.against else None
-    feeds = _feeds(job, files, graph, source)
+    feeds = _feeds(job, files, graph, source, true_drops)
+    may_invert = not (true_drops or job.inputs or source) and any(map(inputs.is_mask, feeds))
     audit, saved = Audit(graph, feeds, job.engine, job.limits), _Saved(job, files, feeds) if job.save else None
     tensors: list[Record] = []
     for done, (site, call) in enumerate(audit.calls(), 1):
+        if may_invert and call.has_empty_item:
+            files.note("the masks were made with true for padding, since the other way left a sequence empty")
+            return audited(job, files, progress, true_drops=True)
         try:
             verdict, more = call.check().verdict(job.limits, with_maps=page.wants_maps), {}
         except InputError as error:
             audit.unchecked.append(Unchecked(site.name, call.kind, describe(error)))
             continue
         if source and (parting := source.parting(site, call, job, page.wants_maps)) and verdict:
-            call, verdict, more = parting.call, parting.verdict, {"source": parting.source, "earlier": parting.earlier}
+            verdict, more = parting.verdict, {"source": parting.source, "earlier": parting.earlier}
         page.offer(len(tensors), verdict)
         tensors.append(_described(site, call, verdict, **more))
         if saved:
@@ -79,11 +84,20 @@ def _named_in(files: Files, file: TensorName) -> dict[str, TensorName]:
     return {name: file._replace(name=name or None) for name in names}
 
 
+def _is_capture(files: Files, name: TensorName) -> bool:
+    return files.catalogue(name.path).metadata.get("format") == pairing.FORMAT
+
+
+def _inputs_among(names: dict[str, TensorName]) -> dict[str, TensorName]:
+    prefix = f"{pairing.INPUTS}."
+    return {key.removeprefix(prefix): name for key, name in names.items() if key.startswith(prefix)}
+
+
 class _Source:
     """A capture, and how far the export has kept to it."""
 
     def __init__(self, files: Files, name: TensorName) -> None:
-        if files.catalogue(name.path).metadata.get("format") != pairing.FORMAT:
+        if not _is_capture(files, name):
             raise CommandError(f"{name} is no capture; make one with sk.capture(), and its save method")
         self.files, self.names, self.paired, self.has_parted = files, _named_in(files, name), 0, False
         self.calls = pairing.Source({key: partial(_read, files, one) for key, one in self.names.items()})
@@ -94,24 +108,38 @@ class _Source:
         partner = None if self.has_parted else self.calls.partner_of(call)
         self.alone += [site.name] * (partner is None and not self.has_parted)
         self.paired += partner is not None
+        if partner and call.kind == ATTENTION != partner[1].kind:
+            self.files.note("where the source calls a plain softmax, only the probabilities are compared, and not V")
         parting = partner and pairing.parting(*partner, call, job.limits, with_maps)
         self.has_parted |= parting is not None
         return parting
 
+    def on_one_side(self, unchecked: int) -> str:
+        """In words. A site that wasn't checked may be a call's partner."""
+        lost = self.calls.unpaired if len(self.calls.unpaired) > unchecked else []
+        sides = {"source has the call": lost, "export has the site": self.alone}
+        return "; ".join(
+            f"only the {side} {names[0]}" + f" and {len(names) - 1:,} more" * (len(names) > 1)
+            for side, names in sides.items()
+            if names
+        )
 
-def _feeds(job: AuditSettings, files: Files, graph: Graph, source: _Source | None) -> dict[str, Array]:
+
+def _feeds(
+    job: AuditSettings, files: Files, graph: Graph, source: _Source | None, true_drops: bool
+) -> dict[str, Array]:
     if job.inputs:
         names = _named_in(files, job.inputs)
+        names = _inputs_among(names) if _is_capture(files, job.inputs) else names
     elif source:
-        prefix = f"{pairing.INPUTS}."
-        names = {key.removeprefix(prefix): name for key, name in source.names.items() if key.startswith(prefix)}
+        names = _inputs_among(source.names)
         if not names:
             raise CommandError(
                 f"{job.against} holds no inputs; give the source's with --inputs, or as keywords of save"
             )
     else:
         files.note("the inputs were made up; real ones, with --inputs, show more")
-        return inputs.made(graph, job.dimensions, job.seed)
+        return inputs.made(graph, job.dimensions, job.seed, true_drops)
     with naming({"inputs": job.inputs or job.against}):
         return inputs.fitted(graph, {key: _read(files, name) for key, name in names.items()})
 
@@ -154,16 +182,18 @@ def _described(
 
 def _overall(tensors: list[Record], audit: Audit, source: _Source | None) -> Record:
     record, failing = verdicts.overall(tensors), [tensor for tensor in tensors if tensor["status"] == "fail"]
-    sites, unchecked = (
-        counted(len(tensors), "site"),
-        f"; {len(audit.unchecked):,} more could not be checked" * bool(audit.unchecked),
-    )
+    sites, unchecked = counted(len(tensors), "site"), ""
+    if audit.unchecked:
+        unchecked = f"; {len(audit.unchecked):,} more could not be checked"
     if source and not source.paired:
-        raise CommandError("no call of the capture has the shape of any site; were both given the same inputs?")
-    if source and not source.has_parted:
-        for names, side in ((source.alone, "export"), (source.calls.unpaired, "source")):
-            if names:
-                source.files.note(f"only the {side} has {', '.join(names[:5])}{', ...' * (len(names) > 5)}")
+        raise CommandError("no call of the capture has the size of any site; were both given the same inputs?")
+    if source and not failing and (lone := source.on_one_side(len(audit.unchecked))):
+        pattern = {"kind": "misplaced", "summary": lone, "look_at": "what was exported", "where": []}
+        return record | {
+            "status": "fail",
+            "summary": f"{lone.capitalize()[0]}{lone[1:]}{unchecked}.",
+            "pattern": pattern,
+        }
     if failing:
         count = f"{len(failing):,} of {sites} fail{'s' * (len(failing) == 1)}{unchecked}"
         return record | {"summary": f"{count}, first {failing[0]['name']}. {failing[0]['summary']}"}

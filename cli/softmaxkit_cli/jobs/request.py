@@ -41,6 +41,8 @@ class Request:
 
     def around(self, files: Files, x: Source, x_name: TensorName, captures: Captures = ()) -> Opened:
         names = {"x": x_name} | {operand: name.filled(captures) for operand, name in self.operands.items()}
+        if x_name.path is None or x_name.path.exists():  # `bench` makes its own x
+            names |= {key: files.shaped_like(names[key], files, x_name) for key in ("dy", "add_to") if key in names}
         with naming(names):
             inputs = {"x": x} | self.read_operands(files, names, lambda: x.shape or (1,))
             problem, sources = bind(self.options, inputs)

@@ -170,4 +170,8 @@ def _run(path: Path, symbol: str, inputs: list[Array]) -> Array:
         raise KernelError(f"{symbol} returned {given}, but must return floats of shape {list(inputs[0].shape)}")
     if written := np.count_nonzero(beyond == beyond):
         raise KernelError(f"{symbol} wrote {written} entries past the end of its result")
+    if path.suffix != ".py" and np.isnan(result).all():
+        result[...] = 0
+        if not np.isnan(call()).any():
+            raise KernelError(f"{symbol} never writes its result, or reads it before it has written it")
     return result

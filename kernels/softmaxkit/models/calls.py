@@ -43,6 +43,13 @@ class Call(NamedTuple):
         size = float(np.sqrt(np.nanmean(np.square(v, dtype=float))))
         return float(f"{size * max(PROJECTION_ERROR, 4 * eps):.2g}")
 
+    @property
+    def has_empty_item(self) -> bool:
+        """Whether nothing at all is kept in some item of the batch, which may be merged with the heads."""
+        x = self.tensors.get("x")
+        kept = x > HIGHEST_FILL if isinstance(x, np.ndarray) else self.tensors.get("mask", np.ones(1, bool))
+        return bool(kept.size) and not np.atleast_1d(kept).any((-2, -1) if kept.ndim > 2 else -1).all()
+
     def check(self) -> Check:
         sources = {name: source_of(name, tensor) for name, tensor in self.tensors.items()}
         tolerance = Tolerance(self.compute, atol=self.atol)

@@ -47,7 +47,8 @@ def fitted(graph: Graph, given: Mapping[str, Array]) -> dict[str, Array]:
     return feeds
 
 
-def made(graph: Graph, dimensions: Mapping[str, int], seed: int) -> dict[str, Array]:
+def made(graph: Graph, dimensions: Mapping[str, int], seed: int, true_drops: bool) -> dict[str, Array]:
+    """Masks are true where an entry is kept, unless `true_drops`."""
     declared, rng = {one.name: _declared(one) for one in graph.inputs}, np.random.default_rng(seed)
     names = {
         word for _, lengths in declared.values() for one in lengths if isinstance(one, str) for word in _terms(one)
@@ -63,10 +64,13 @@ def made(graph: Graph, dimensions: Mapping[str, int], seed: int) -> dict[str, Ar
             shapes["attention_mask"] = (*shapes["attention_mask"][:-1], past + shapes["input_ids"][-1])
     if sum(np.prod(shape, dtype=float) for shape in shapes.values()) > MOST_ENTRIES:
         raise InputError(f"inputs of these lengths have more than {MOST_ENTRIES:,} entries")
-    return {
-        name: np.array(_values(name.lower(), shapes[name], dtype, past, rng), dtype)
-        for name, (dtype, _) in declared.items()
-    }
+    feeds = {name: _values(name.lower(), shapes[name], dtype, past, rng) for name, (dtype, _) in declared.items()}
+    feeds |= {name: 1 - values for name, values in feeds.items() if true_drops and is_mask(name)}
+    return {name: np.array(values, declared[name][0]) for name, values in feeds.items()}
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower() or "pad" in name.lower()
 
 
 def _terms(dimension: str) -> list[str]:
@@ -92,9 +96,9 @@ def _shape(name: str, lengths: list[int | str], dimensions: Mapping[str, int]) -
 def _values(name: str, shape: tuple[int, ...], dtype: dtypes.DType, past: int, rng: np.random.Generator) -> Array:
     if dtype.kind in "OUS":
         raise InputError(f"the input {name} is text, which can't be made up")
-    if "mask" in name or dtype.kind == "b":
+    if is_mask(name) or dtype.kind == "b":
         values = np.ones(shape)
-        if len(shape) > 1 and "mask" in name:
+        if len(shape) > 1 and is_mask(name):
             values[-1, ..., shape[-1] - shape[-1] // 4 :] = 0
         return values
     if "position" in name and shape:

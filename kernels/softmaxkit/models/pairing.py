@@ -4,6 +4,7 @@ An export can be wrong while each of its softmaxes is right for its own input. S
 the problem that the source stated.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from softmaxkit.verify.records import Verdict
 FORMAT, INPUTS = "softmaxkit capture 1", "inputs"
 LEAST_APART, APART_STEPS = 1e-3, 30  # of a tensor's size, or of its type's eps: what rounding builds up to over layers
 SAME_VALUES = 0.1  # a distance within which two calls are the same one
+MOST_MOVED = 5  # axes whose orders are tried
 Reader = Callable[[], Array]
 
 
@@ -45,18 +47,12 @@ class Source:
         self.last: str | None = None
 
     def partner_of(self, exported: Call) -> tuple[str, Call] | None:
-        """Of the calls with scores of its shape, the first; or a later one whose input is the same."""
-        wanted, chosen = _scores_shape(exported), None
-        if (
-            self.last
-            and _takes_probabilities(exported)
-            and not any(map(_takes_probabilities, map(self._call, self.unpaired[:1])))
-        ):
-            return (
-                (self.last, call) if _scores_shape(call := self._call(self.last)) == wanted else None
-            )  # a second softmax
+        """Of the calls with as many scores, the first; or a later one whose input is the same."""
+        wanted, chosen = _score_count(exported), None
+        if self.last and self._is_second_softmax(exported):
+            return (self.last, call) if _score_count(call := self._call(self.last)) == wanted else None
         for name, call in ((name, self._call(name)) for name in self.unpaired):
-            if _scores_shape(call) != wanted:
+            if _score_count(call) != wanted:
                 continue
             are_alike = call.kind == exported.kind == ATTENTION
             if are_alike and _distance(call.tensors["v"], exported.tensors["v"]) < SAME_VALUES:
@@ -69,6 +65,11 @@ class Source:
             self.last = chosen[0]
             self.unpaired.remove(self.last)
         return chosen
+
+    def _is_second_softmax(self, exported: Call) -> bool:
+        return _takes_probabilities(exported) and not (
+            self.unpaired and _takes_probabilities(self._call(self.unpaired[0]))
+        )
 
     def _call(self, name: str) -> Call:
         kind, held = name.partition(".")[2], {key: reader() for key, reader in self.calls[name].items()}
@@ -91,7 +92,8 @@ def parting(name: str, source: Call, exported: Call, limits: Limits, with_maps: 
     else:
         call, theirs = _as_softmax(source), _as_softmax(exported, with_result=True)
         x = call.tensors["x"]
-        logits, observed = (theirs.tensors[name].reshape(x.shape) for name in ("x", "observed"))
+        order = _order_like(x, theirs.tensors["x"])
+        logits, observed = (theirs.tensors[name].transpose(order).reshape(x.shape) for name in ("x", "observed"))
         # A fill has swallowed the source's own score there, which a replay without the mask needs.
         x = np.where(x <= HIGHEST_FILL, logits * theirs.options.get("scale", 1.0), x) if "mask" in call.tensors else x
         call = call._replace(tensors=call.tensors | {"x": x, "observed": observed}, compute=compute)
@@ -158,12 +160,21 @@ def _on_four_axes(tensor: Array) -> Array:
     return tensor.reshape(len(tensor) if tensor.ndim > 3 else 1, -1, *tensor.shape[-2:])
 
 
-def _scores_shape(call: Call) -> tuple[int, int]:
-    """The entries, and those along the last axis: exporters merge the others."""
+def _score_count(call: Call) -> int:
+    """Exporters merge axes, and move them."""
     if call.kind == ATTENTION:
-        keys = call.tensors["k"].shape[2]
-        return int(np.prod(call.tensors["q"].shape[:3])) * keys, keys
-    return _floats(call)[0].size, (1, *_floats(call)[0].shape)[-1]
+        return int(np.prod(call.tensors["q"].shape[:3]) * call.tensors["k"].shape[2])
+    return _floats(call)[0].size
+
+
+def _order_like(source: Array, exported: Array) -> tuple[int, ...]:
+    """Before opset 13, exporters put a softmax between two transposes. The order of axes that undoes the first."""
+    own = tuple(range(exported.ndim))
+    orders = [order for order in itertools.permutations(own[:MOST_MOVED]) if len(order) == len(own)]
+    orders = [order for order in orders if exported.transpose(order).shape == source.shape] or [own]
+    distances = {order: _distance(source, exported.transpose(order)) for order in orders[:24]}
+    nearest = min(distances, key=distances.__getitem__)
+    return nearest if distances[nearest] < SAME_VALUES else orders[0]
 
 
 def _as_softmax(call: Call, with_result: bool = False) -> Call:

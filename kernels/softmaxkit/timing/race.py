@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from softmaxkit import backends, dtypes
 from softmaxkit.children import ChildDiedError
 from softmaxkit.errors import BackendError
 from softmaxkit.streaming import Progress
@@ -14,6 +15,7 @@ from softmaxkit.timing.worker import Worker
 from softmaxkit.timing.workloads import Workload
 
 ROUND_SECONDS = 0.03
+MOST_ERROR = 0.5  # relative, in a kernel of the user's: a rough exp has less
 
 
 class Race(ExitStack):
@@ -65,4 +67,7 @@ def _round_of(one: Worker) -> Round:
 
 def _enter(one: Worker, workload: Workload, sample: Yardstick) -> Entrant:
     form, first, parts = one.ask(worker.take, workload, sample.regions)
-    return Entrant(form, first, sample.error(parts), _round_of(one))
+    error = sample.error(parts)
+    if backends.is_own(one.engine) and not error * float(dtypes.limits(parts[0].dtype).eps) < MOST_ERROR:
+        raise BackendError("its result is wrong, so it is not ranked; `cases --backend` says why")
+    return Entrant(form, first, error, _round_of(one))

@@ -20,7 +20,7 @@ class Tolerance:
     atol: float | None = None  # replaces the floor
     empty_rows: EmptyPolicy | None = None  # None accepts zero or uniform, and either gradient
     found: Precision | None = None  # of the result's values, where that is coarser than their type's
-    printed: Precision | None = None  # of x, if the other implementation saw more digits than are stored
+    printed: Precision | None = None  # of x and dy, if the other implementation saw more digits than are stored
 
     def __post_init__(self) -> None:
         use_python_values(self)

@@ -33,7 +33,7 @@ class BoundForm(NamedTuple):
     takes_uniform: bool = False  # an empty row may be uniform
     has_sinks: bool = False
     saturates: bool = False  # the result is quantised
-    printed: bool = False  # x has lost digits
+    printed: bool = False  # x or dy has lost digits
     rounding: str | None = None  # how attention's scores were held in a narrow type
 
 
@@ -237,11 +237,20 @@ def _saved(at: At) -> tuple[Numbers, Numbers]:
         y, drift = at.exp(at.entry("x")), abs(at.entry("x")) * at.number("eps_compute")
     else:
         y, drift = abs(at.entry("x")), None
+    lost = 0.0
+    if at.form.printed and not at.form.takes_logits:
+        lost = _half_unit(at, at.entry("x"))
+        lost = _kept(at, y * at.smaller(lost, 1.0) if at.form.operation.logarithmic else lost, 0.0)
     y = _kept(at, y, 0.0)
     if at.form.takes_uniform:
         y = at.where(_is_uniform(at), at.number("uniform"), y)
     floor = at.number("floor" if at.form.takes_logits and at.form.operation.name != "log-softmax" else "compute_floor")
-    return y, floor if drift is None else y * _growth(at, drift) + floor
+    return y, (floor if drift is None else y * _growth(at, drift) + floor) + lost
+
+
+def _half_unit(at: At, value: Numbers) -> Numbers:
+    """Of the last printed digit."""
+    return abs(value) * at.number("printed_eps") + at.number("printed_unit") * 0.5
 
 
 def _gradient_error(at: At, expected: Numbers) -> Numbers:
@@ -256,6 +265,14 @@ def _gradient_error(at: At, expected: Numbers) -> Numbers:
         total = abs(at.row("sum"))
         summing = at.row("sum_size") * (at.number("eps_sum") + at.number("eps_compute")) + at.row("sum_error")
         error = (dy + total) * (y * eps + y_error) + y * summing
+    if at.form.printed and at.form.operation.per_row:
+        error = error + y * _half_unit(at, dy)
+    elif at.form.printed:
+        in_sum = _half_unit(at, at.row("sum_size"))
+        if at.form.operation.logarithmic:
+            error = error + _half_unit(at, dy) + y * (in_sum + at.number("printed_unit") * at.number("root_length"))
+        else:
+            error = error + y * (_half_unit(at, dy) + in_sum)
     error = _kept(at, (error + at.number("floor")) * abs(at.number("slope")), 0.0, or_uniform=True)
     if at.form.accumulates:
         return error + (abs(expected) + abs(at.entry("add_to"))) * (at.number("eps_out") + at.number("eps_compute"))

@@ -121,7 +121,7 @@ class Judge:
             has_sinks="sinks" in self.sources,
             equates_fills=0 not in (self.tolerance.rtol, self.tolerance.atol),
             saturates=self.out.coding is not None,
-            printed=self.tolerance.printed is not None and problem.takes_logits,
+            printed=self.tolerance.printed is not None,
             has_rtol=self.tolerance.rtol is not None,
         )
 
@@ -147,6 +147,8 @@ class Judge:
             "lowest": lowest,
             "highest": highest,
             "printed_eps": printed.eps / 2,
+            "printed_unit": printed.floor,
+            "root_length": math.sqrt(length),
             "printed_step": printed.floor * abs(options.scale) / options.temperature,
             "eps_out": out.eps,
             "eps_compute": compute.eps,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from softmaxkit import dtypes, system
 from softmaxkit.binding import Geometry, bind
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
-from softmaxkit.quantised import Decoded
 from softmaxkit.sources import Shape, Source
 from softmaxkit.streaming import Limits, Progress, unwatched
 from softmaxkit.verify import wording
@@ -40,7 +40,7 @@ class Check:
         rows: Source | None = None,
     ) -> None:
         geometry, per_row = Geometry(options, inputs["x"].shape), options.operation.per_row and "dy" not in inputs
-        tolerance = as_declared(tolerance, observed, inputs["x"])
+        tolerance = as_declared(tolerance, observed, inputs)
         placed, self.blocked = _placed(geometry, observed, per_row), None
         if geometry.blocking:
             bind(options, inputs)
@@ -187,11 +187,13 @@ class Check:
             yield "empty rows"
 
 
-def as_declared(tolerance: Tolerance, observed: Source, x: Source) -> Tolerance:
-    """With the precision of codes and printed digits. Logits with only a few digits were typed, and so are exact."""
-    printed = None if isinstance(x, Decoded) else declared_by(x)
-    is_rounded = printed is not None and max(printed.eps, printed.floor) <= COARSEST_PRINTED
-    return replace(tolerance, found=declared_by(observed), printed=printed if is_rounded else None)
+def as_declared(tolerance: Tolerance, observed: Source, inputs: Mapping[str, Source]) -> Tolerance:
+    """With the precision of codes and printed digits. Inputs with only a few digits were typed, and so are exact."""
+    declared = filter(None, (declared_by(inputs[name]) for name in ("x", "dy") if name in inputs))
+    rounded = [one for one in declared if not one.coding and max(one.eps, one.floor) <= COARSEST_PRINTED]
+    return replace(
+        tolerance, found=declared_by(observed), printed=reduce(Precision.coarser, rounded) if rounded else None
+    )
 
 
 def holding(source: Source) -> Precision:
