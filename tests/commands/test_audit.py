@@ -10,6 +10,7 @@ import torch
 
 import softmaxkit as sk
 from softmaxkit.models import engines
+from softmaxkit.models.calls import Call
 from support.graphs import F32, block, graph, microsoft, node, save
 
 RNG = np.random.default_rng(0)
@@ -289,3 +290,10 @@ def test_a_capture_changes_nothing_and_sees_inside_pytorchs_own_layers():
         layer(x, x, x, need_weights=False)
     assert torch.equal(seen, layer(x, x, x)[0].log_softmax(1))
     assert [kind for kind, _ in source.calls] == ["softmax", "log-softmax", "attention"]
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 1, 5), (1, 4, 1, 5), (4, 5)])
+def test_an_empty_sequence_is_seen_when_items_and_heads_are_merged(shape):
+    kept = np.arange(5) < np.array([0, 0, 3, 3]).reshape(4, 1)
+    assert Call("attention", {"mask": kept.reshape(shape)}).has_empty_item
+    assert not Call("attention", {"mask": ~kept.reshape(shape)}).has_empty_item
