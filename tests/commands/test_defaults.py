@@ -172,10 +172,14 @@ def test_a_tensor_with_an_empty_name(command):
 def test_a_huge_malformed_header_is_refused_unparsed(command, monkeypatch):
     header = b'{"a":[' + b"[]," * 2_000_000
     Path("bad.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    Path("bad.json").write_bytes(header)
+    Path("bad.index.json").write_bytes(header)
+    Path("bad.json").write_bytes(b'{"a":[' + b"[[[[[]]]]]," * 2_000_000)
     monkeypatch.setattr(json, "loads", None)
-    for name in ("bad.safetensors", "bad.json"):
+    for name in ("bad.safetensors", "bad.index.json"):
         assert_refused(command("info", name), "more than 2,500,000 values")
+    assert_refused(command("info", "bad.json"), "more than 10,000,000 values")
+    Path("bad.txt").write_bytes(b"[[[[[[]]]]]]," * 2_000_000)
+    assert_refused(command("info", "bad.txt"), "more than 10,000,000 lists")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "reference", "native"])

@@ -13,8 +13,6 @@ from softmaxkit_cli.formats import npy, safetensors, text
 from softmaxkit_cli.formats.stored import Catalogue, Member, Stored
 from softmaxkit_cli.formats.workspace import Workspace
 
-MOST_COMMAS = 10_000_000  # in an object, whose every value becomes one of Python's
-
 
 def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
     content = None if label.endswith(".index.json") else text.decoded(label, file)
@@ -22,8 +20,7 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
         return safetensors.read_index(files, label, file)
     if "{" not in content:
         return text.read(files, label, file)
-    if content.count(",") > MOST_COMMAS:
-        raise CommandError(f"{label} has more than {MOST_COMMAS:,} values; save them as .npy or .safetensors")
+    text.require_few(label, "values", sum(map(content.count, ",[{")))
     try:
         found = dict(_tensors(json.loads(content, parse_float=str), ()))  # as text, to keep their digits
     except (ValueError, RecursionError) as error:

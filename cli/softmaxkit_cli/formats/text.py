@@ -18,6 +18,7 @@ from softmaxkit_cli.formats.workspace import Workspace
 
 FORMAT = "text"
 LARGEST = 256 << 20
+MOST_OBJECTS = 10_000_000  # of what is parsed one at a time: lists, and the values in a JSON object
 SAMPLED = 100_000  # characters at either end, whose digits are counted
 F32_DIGITS = 9
 MISSING = ("na", "n/a", "null", "none")
@@ -60,7 +61,13 @@ def decoded(label: str, file: IO[bytes]) -> str:
     return content.decode("utf-8-sig", "replace")
 
 
+def require_few(label: str, what: str, count: int) -> None:
+    if count > MOST_OBJECTS:
+        raise CommandError(f"{label} has more than {MOST_OBJECTS:,} {what}; save them as .npy or .safetensors")
+
+
 def parsed(files: Workspace, label: str, text: str) -> Stored:
+    require_few(label, "lists", sum(map(text.count, "[{")))
     text = text.replace("\r\n", "\n").replace("\r", "\n").translate(_PLAIN).lower()
     for sign, pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text) if sign in text else text
