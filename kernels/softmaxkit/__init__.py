@@ -1,12 +1,13 @@
 """Fast, accurate softmax, log-softmax and logsumexp, forward and backward, and verdicts on other implementations."""
 
-import importlib
+from softmaxkit import imports
 
-from softmaxkit import api, system
-from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
-from softmaxkit.quantised import Quantised
+with imports.guarded():
+    from softmaxkit import api
+    from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
+    from softmaxkit.quantised import Quantised
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _KERNELS = {function.__name__: function for function in api.FUNCTIONS.values()}
 _ON_DEMAND = {
     "capture": "models.api",
@@ -26,8 +27,7 @@ def __getattr__(name: str) -> object:
     """Verifying is imported on first use, so that programs which only compute start sooner."""
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with system.no_fork:
-        return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)
+    return getattr(imports.load(f"{__name__}.{_ON_DEMAND[name]}"), name)
 
 
 def __dir__() -> list[str]:

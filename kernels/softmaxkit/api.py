@@ -69,7 +69,7 @@ def _call_on_any(op: Op, x: Any, dy: Any, axis: Any, keywords: Mapping[str, Any]
 def _is_watched(torch: Any) -> bool:
     """By a tracer or a transform, which would take a result computed behind PyTorch's back for a constant."""
     transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return bool(transformed or torch._C._is_tracing())
+    return bool(transformed or torch.utils._python_dispatch.is_in_torch_dispatch_mode())  # Such as make_fx.
 
 
 # By the operation, and whether it is the backward pass.

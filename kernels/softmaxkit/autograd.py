@@ -77,7 +77,7 @@ def _parsed(text: str) -> tuple[list[str], Options, dict[str, Any]]:
     """The operands' names, the options, and the keywords of the call."""
     try:
         keywords = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         raise InputError(f"options must be finite numbers, names or switches, not {text}") from None
     names, options = keywords.pop("names"), Options(**{name: keywords[name] for name in keywords if name in OPTIONS})
     return names, options, {name: value for name, value in keywords.items() if name not in ("op", "axis")}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from softmaxkit import arrays, backends, system
+from softmaxkit import arrays, backends, imports, system
 from softmaxkit.arrays.memory import HOST, Memory
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.binding import bind
@@ -118,7 +118,7 @@ def _shortcut(
     first: Problem, op: Op, axis: Any, tensors: Mapping[str, Any], keywords: Mapping[str, Any], numbers: int
 ) -> Any:
     """On a kind's second call: a program that makes only one needn't record it."""
-    with system.no_fork:
+    with imports.guarded():
         from softmaxkit.shortcuts import Shortcut  # it needs LLVM
     settings = {name: python_value(value) for name, value in keywords.items() if name not in TENSORS}
     fixed_axis = python_value(axis)

@@ -36,7 +36,7 @@ class Statistics(NamedTuple):
         finite = self.size - self.nans - self.positive_infinities - self.negative_infinities
         return self.total / finite if finite else math.nan
 
-    def merged(self, other: "Statistics") -> "Statistics":
+    def merged(self, other: Statistics) -> Statistics:
         sums = Statistics._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
         return sums._replace(least=min(self.least, other.least), most=max(self.most, other.most))
 

@@ -5,18 +5,13 @@ from typing import Literal
 import numpy as np
 
 from softmaxkit import dtypes, tiles
-from softmaxkit.dtypes import BOOL, Array, DType
+from softmaxkit.dtypes import BOOL, Array
 from softmaxkit.errors import InputError
 from softmaxkit.sources import InMemory, Mapped, Source
 
 MaskKind = Literal["keep", "additive"]
 HIGHEST_FILL = -1000.0  # an additive mask drops with this or less
 _FILL = np.float32(HIGHEST_FILL)
-# What a mask of each type may be, in the order that reads all zeros as `kind_of` does.
-_KINDS: dict[DType, tuple[MaskKind, ...]] = {
-    dtype: ("additive", "keep") if name in dtypes.FLOATS else ("keep", "additive")
-    for name, dtype in (dtypes.FLOATS | dtypes.INTEGERS).items()
-}
 
 
 def kind_of(source: Source, invert: bool = False) -> MaskKind:
@@ -56,7 +51,9 @@ def kept_array(mask: Array) -> Array:
 
 def _converted(mask: Array) -> Array:
     # Trying each kind is quicker than finding the first value that shows it, while the mask fits the cache.
-    if mask.size <= tiles.CACHED_ENTRIES and (kinds := _KINDS.get(mask.dtype)):
+    if mask.size <= tiles.CACHED_ENTRIES and dtypes.name_of(mask.dtype) in dtypes.BY_NAME:
+        # The order reads a mask of all zeros as `kind_of` does.
+        kinds: tuple[MaskKind, ...] = ("additive", "keep") if dtypes.is_float(mask.dtype) else ("keep", "additive")
         for kind in kinds:
             if (kept := _kept_if_of_kind(mask, kind, invert=False)) is not None:
                 return kept
@@ -76,7 +73,7 @@ def _kept_if_of_kind(values: Array, kind: MaskKind, invert: bool) -> Array | Non
 
 def _split(values: Array, kind: MaskKind) -> tuple[Array, Array]:
     """Where the mask is zero, and where it has its kind's other value."""
-    if values.dtype not in (dtypes.F16, dtypes.BF16):
+    if not (values.itemsize == 2 and values.dtype.isnative and dtypes.is_float(values.dtype)):
         return values == 0, values == 1 if kind == "keep" else values <= _FILL
     # NumPy compares 16-bit floats one at a time, and their bits a vector at a time.
     bits = values.view(np.uint16)

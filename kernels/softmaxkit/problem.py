@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from softmaxkit.dtypes import Array, DType
 from softmaxkit.operations import Operation
 from softmaxkit.options import Options
 from softmaxkit.sources import Shape, Tensor, allocate, compact_strides, memory_order
-from softmaxkit.system import cached_property
 from softmaxkit.tracing import log
 
 Arrays = Mapping[str, Array]  # by the names of operands, and "out"
@@ -23,12 +23,12 @@ class Strided(NamedTuple):
     strides: Shape
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Strided":
+    def of(cls, tensor: Tensor) -> Strided:
         pairs = zip(tensor.strides, tensor.shape, strict=True)
         return cls(tensor.shape, tensor.dtype, tuple(stride * (length > 1) for stride, length in pairs))
 
     @classmethod
-    def compact(cls, shape: Shape, dtype: DType, order: Shape) -> "Strided":
+    def compact(cls, shape: Shape, dtype: DType, order: Shape) -> Strided:
         return cls.of(cls(shape, dtype, compact_strides(shape, dtype.itemsize, order)))
 
 
@@ -56,7 +56,7 @@ class Problem:
     row_length: int  # of a whole row, without padding lanes
     compute_dtype: DType
     result_shape: Shape  # as the user sees it, which may lack axes of length 1
-    parent: "Problem | None" = None  # of a tile: the problem that fixes its order of summation
+    parent: Problem | None = None  # of a tile: the problem that fixes its order of summation
 
     @property
     def shape(self) -> Shape:
@@ -113,10 +113,10 @@ class Problem:
         """An array for the result, laid out as x is."""
         return allocate(self.operands["out"].shape, self.out_dtype, self.order)
 
-    def tile(self, tensors: Mapping[str, Tensor]) -> "Problem":
+    def tile(self, tensors: Mapping[str, Tensor]) -> Problem:
         """The same computation on a region. Ramps stay as they are: kernels are told the region's origin."""
         operands = {name: Strided.of(tensor) for name, tensor in tensors.items()}
         return replace(self, operands=operands, parent=self.parent or self)
 
-    def with_operands(self, **operands: Strided) -> "Problem":
+    def with_operands(self, **operands: Strided) -> Problem:
         return replace(self, operands={**self.operands, **operands})

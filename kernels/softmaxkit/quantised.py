@@ -18,7 +18,7 @@ class Coding(NamedTuple):
     dtype: DType  # of the codes
 
     @classmethod
-    def checked(cls, scale: float, zero_point: float, dtype: DType) -> "Coding":
+    def checked(cls, scale: float, zero_point: float, dtype: DType) -> Coding:
         require_positive("scale", scale)
         if dtype.kind not in "iu":
             raise InputError(f"quantised codes are integers, not {dtypes.name_of(dtype)}")
@@ -55,7 +55,7 @@ class Quantised:
     def coding(self, dtype: DType) -> Coding:
         try:
             scale, zero_point = (float(np.asarray(number).item()) for number in (self.scale, self.zero_point))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError("a quantised tensor has one scale and one zero point, and both are numbers") from None
         return Coding.checked(scale, zero_point, dtype)
 

@@ -3,12 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from softmaxkit.operands import OPERANDS
 from softmaxkit.options import OPTIONS, Options
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Keyword(NamedTuple):
@@ -36,7 +34,7 @@ def problem_keywords(*kinds: str) -> list[Keyword]:
     return tensors + [Keyword(one.name, one.type, one.default, OPTIONS[one.name].meaning) for one in taken]
 
 
-def taking(keywords: Iterable[Keyword]) -> Callable[[Function], Function]:
+def taking[Function: Callable[..., Any]](keywords: Iterable[Keyword]) -> Callable[[Function], Function]:
     """Puts these in place of a function's `**keywords`, and lists them at the end of its docstring."""
 
     def decorate(function: Function) -> Function:

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from softmaxkit import backends, system, tiles
 from softmaxkit.backends.protocol import Backend, Kernel, Stages
@@ -27,7 +27,6 @@ from softmaxkit.sources import (
     shape_of,
 )
 
-Outcome = TypeVar("Outcome")
 Progress = Callable[[float], None]  # told the fraction of the work that is done
 
 DEFAULT_BUDGET = 128 << 20
@@ -108,7 +107,7 @@ class Result:
         """How many times the inputs are read."""
         return 1 + (self._stages.count if self._stages else 0)
 
-    def walk(self, work: Callable[[Region], Outcome], progress: Progress = unwatched) -> Iterator[Outcome]:
+    def walk[Outcome](self, work: Callable[[Region], Outcome], progress: Progress = unwatched) -> Iterator[Outcome]:
         """`work` on each tile, in threads. It gets the tile's result from `read`."""
         self.reduce(progress)
         regions = tiles.regions(self.shape, self.tile, self.problem.order)

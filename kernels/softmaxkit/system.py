@@ -1,27 +1,25 @@
 """Every call that is particular to an operating system."""
 
-import concurrent.futures.thread  # noqa: F401 (its fork hook, and logging's, must run after `no_fork` is taken)
 import ctypes
 import errno
 import functools
+import importlib
 import os
 import platform
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-Held = TypeVar("Held")
+from typing import NamedTuple
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, held to its container's quota."""
     if sys.platform == "linux":
         return min(len(os.sched_getaffinity(0)), _own_quota())
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def cpu_quota(root: Path) -> int:
@@ -71,18 +69,13 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+# Its fork hook, and logging's, must run after `no_fork` is taken, so they must be registered first. A call can't be
+# put off by lazy imports, as a statement could.
+importlib.import_module("concurrent.futures.thread")
 # Held while importing or compiling: a child would wait for ever on the locks of a thread that it lacks.
 no_fork = threading.RLock()
 if sys.platform != "win32":
     os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release)
-
-
-class cached_property(functools.cached_property[Held]):
-    """Without the lock that Python 3.11 shares among all instances, which a fork could leave held."""
-
-    def __init__(self, compute: Callable[[Any], Held]) -> None:
-        super().__init__(compute)
-        self.lock = nullcontext()
 
 
 _seeking = threading.Lock()

@@ -5,11 +5,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from softmaxkit.sources import Region, Shape, Tensor, memory_order
 
-Outcome = TypeVar("Outcome")
 CACHED_ENTRIES = 1 << 19  # a tile of this size stays in the cache from read to write
 GOOD_RUN_BYTES = 64 << 10  # a read or write this long costs little more than its bytes
 
@@ -81,7 +80,7 @@ def scan(tensor: Tensor, entries: int = CACHED_ENTRIES) -> Iterator[Region]:
     return regions(tensor.shape, grow((1,) * len(order), tensor.shape, order, entries), order)
 
 
-def walk(parts: Iterable[Region], work: Callable[[Region], Outcome], threads: int) -> Iterator[Outcome]:
+def walk[Outcome](parts: Iterable[Region], work: Callable[[Region], Outcome], threads: int) -> Iterator[Outcome]:
     """`work` on each region, `threads` at a time. Outcomes come in order, and none runs on after an error."""
     if threads == 1:
         yield from map(work, parts)

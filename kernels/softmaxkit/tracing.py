@@ -9,9 +9,7 @@ import operator
 from collections.abc import Callable
 from enum import IntEnum
 from numbers import Integral
-from typing import Any, NamedTuple, TypeVar, cast
-
-Real = TypeVar("Real", int, float)
+from typing import Any, NamedTuple, cast
 
 
 class Code(IntEnum):
@@ -45,7 +43,7 @@ class Tape:
     def add(self, code: Code, *operands: Any) -> int:
         return self.places.setdefault(Instruction(code, *map(self._place_of, operands)), len(self.places))
 
-    def number(self, value: Real, code: Code, *operands: Any) -> Real:
+    def number[Real: (int, float)](self, value: Real, code: Code, *operands: Any) -> Real:
         """Typed as the number that it stands for, so that the code that is traced needn't know."""
         return cast(Real, Traced(self, self.add(code, *operands), value))
 
@@ -73,7 +71,7 @@ def value_of(number: Any) -> Any:
 
 
 def _arithmetic(code: Code, compute: Callable[[Any, Any], Any], neutral: int | None = None, swap: bool = False) -> Any:
-    def apply(self: "Traced", other: Any) -> Any:
+    def apply(self: Traced, other: Any) -> Any:
         if type(other) is not Traced and other == neutral:
             return self
         if type(other) is not Traced and code == Code.MULTIPLY and other == 0 and type(self.value) is int:
@@ -85,7 +83,7 @@ def _arithmetic(code: Code, compute: Callable[[Any, Any], Any], neutral: int | N
 
 
 def _comparison(code: Code, compare: Callable[[Any, Any], bool], swap: bool = False, negate: bool = False) -> Any:
-    def apply(self: "Traced", other: Any) -> Any:
+    def apply(self: Traced, other: Any) -> Any:
         if not isinstance(other, Traced | int | float):
             return NotImplemented
         first, second = (other, self) if swap else (self, other)
@@ -150,17 +148,17 @@ def log(number: Any) -> float:
     return number.tape.number(value, Code.LOG, number) if type(number) is Traced else value
 
 
-def least(*numbers: Real) -> Real:
+def least[Real: (int, float)](*numbers: Real) -> Real:
     """`min` that leaves no guard, so that one tape serves more calls."""
     return _extreme(Code.LEAST, min, *numbers)
 
 
-def most(*numbers: Real) -> Real:
+def most[Real: (int, float)](*numbers: Real) -> Real:
     """Likewise `max`."""
     return _extreme(Code.MOST, max, *numbers)
 
 
-def _extreme(code: Code, pick: Callable[[Any, Any], Any], best: Real, *others: Real) -> Real:
+def _extreme[Real: (int, float)](code: Code, pick: Callable[[Any, Any], Any], best: Real, *others: Real) -> Real:
     for other in others:
         traced: Any = best if value_of(best) is not best else other
         value = pick(value_of(best), value_of(other))

@@ -11,6 +11,7 @@ import torch
 import softmaxkit as sk
 from softmaxkit.models import engines
 from softmaxkit.models.calls import Call
+from support.backends import require
 from support.graphs import F32, block, graph, microsoft, node, save
 
 RNG = np.random.default_rng(0)
@@ -18,6 +19,12 @@ X = RNG.normal(size=(2, 3, 9, 8)).astype(F32)
 KEPT = np.arange(9) < np.array([9, 6]).reshape(2, 1, 1, 1)
 INPUTS = {"x": X, "addend": np.where(KEPT, 0, -1e9).astype(F32)}
 SCALE = {"scale": F32(0.3)}
+
+
+@pytest.fixture(autouse=True)
+def engine(request):
+    """ONNX Runtime is the default, and the one that keeps f32 on every CPU. Tests that name OpenVINO need only that."""
+    require("openvino" if "openvino" in request.node.name else "onnxruntime")
 
 
 def normal(*shape):
@@ -213,7 +220,16 @@ def test_what_cannot_be_audited_gets_one_message(command, monkeypatch):
     Path("model.onnx").write_bytes(Path("model.onnx").read_bytes()[:100])
     assert "damaged" in refusal()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install onnx onnxruntime" in refusal()
+    assert all(f"pip install '.[{extra}]'" in refusal() for extra in ("onnxruntime", "openvino"))
+
+
+def test_openvino_runs_the_model_where_onnx_runtime_is_missing(command, monkeypatch):
+    save(block(), INPUTS, SCALE)
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "onnxruntime" else find(name))
+    record = audit(command)
+    assert (record["backend"], record["status"]) == ("openvino", "pass")
+    assert "pip install '.[onnxruntime]'" in command("audit", "model.onnx", "--backend", "onnxruntime").err
 
 
 def captured(eager):

@@ -15,6 +15,7 @@ from softmaxkit_cli.commands import parse
 from support.cases import Case
 from support.faults import FAULTS
 from support.faults_kernel import Kernel, NotApplicable
+from support.sampling import mostly_long
 
 SMALL = ("--op", "softmax", "--dtype", "f32", "--feature", "mask")
 
@@ -49,9 +50,9 @@ def verdicts(kit, kernel, wanted=lambda name: True):
                 yield observed.parent.name, parse(words, kit).execute()
 
 
-def failures(kit, kernel):
-    records = dict(verdicts(kit, kernel))
-    assert len(records) > 400
+def failures(kit, kernel, dtype):
+    records = dict(verdicts(kit, kernel, lambda name: f"-{dtype}-" in name))
+    assert len(records) > 100
     assert not [record["error"] for record in records.values() if record["error"]]
     return {
         name: record["causes"][0]["id"] if record["causes"] else None
@@ -60,8 +61,9 @@ def failures(kit, kernel):
     }
 
 
-def test_native_passes_every_case(kit):
-    assert failures(kit, Case.run) == {}
+@mostly_long("dtype", ["bf16", "f32", "f16", "f64"], quick=1)
+def test_native_passes_every_case(kit, dtype):
+    assert failures(kit, Case.run, dtype) == {}
 
 
 def test_native_gives_each_cases_expected_output(kit):
@@ -126,16 +128,15 @@ def pytorch(case):
     return result.double().numpy().astype(case.x.dtype)
 
 
-def test_what_pytorch_fails_and_why(kit):
-    known = {}
-    for dtype in ("f16", "bf16", "f32", "f64"):
-        for op in ("softmax", "log-softmax"):
-            empty = ("infinite-rows", "empty-rows", "lengths", "bottom-right-19x5", "left-padding")
-            known |= {f"{op}-{dtype}-{name}": "empty-rows" for name in empty}
-        for name in ("backward-mask", "backward-empty-rows"):
-            known[f"log-softmax-{dtype}-{name}"] = "grad-includes-dropped"
-    known["log-softmax-f16-flat-70001"] = "narrow-accumulator"
-    assert failures(kit, pytorch) == known
+@mostly_long("dtype", ["f16", "f32", "bf16", "f64"], quick=1)
+def test_what_pytorch_fails_and_why(kit, dtype):
+    empty = ("infinite-rows", "empty-rows", "lengths", "bottom-right-19x5", "left-padding")
+    known = {f"{op}-{dtype}-{name}": "empty-rows" for op in ("softmax", "log-softmax") for name in empty}
+    for name in ("backward-mask", "backward-empty-rows"):
+        known[f"log-softmax-{dtype}-{name}"] = "grad-includes-dropped"
+    if dtype == "f16":
+        known["log-softmax-f16-flat-70001"] = "narrow-accumulator"
+    assert failures(kit, pytorch, dtype) == known
 
 
 def contents(folder):

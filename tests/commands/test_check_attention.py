@@ -102,7 +102,7 @@ def verdicts(kit, kind, dtypes):
                 )
                 np.save(folder / "observed.npy", observed)
                 yield parse(words, kit).execute()
-        except (NotApplicable, KeyError):  # the case lacks what the fault is about
+        except NotApplicable, KeyError:  # the case lacks what the fault is about
             continue
 
 

@@ -21,6 +21,7 @@ import softmaxkit as sk
 from softmaxkit import system
 from softmaxkit_cli import commands
 from softmaxkit_cli.batches import lines
+from support.backends import require
 from support.tensors import assert_is_softmax, assert_refused, logits
 
 X = logits(4, 5)
@@ -184,6 +185,7 @@ def test_a_huge_malformed_header_is_refused_unparsed(command, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "reference", "native"])
 def test_many_cores_are_no_reason_to_refuse_a_long_row(command, backend):
+    require(backend)
     x = logits(8, 151_936)
     np.save("x.npy", x)
     assert command("run", "x.npy", "--backend", backend, "--threads", 64, "-o", "y.npy").status == 0
@@ -198,16 +200,18 @@ def test_jobs_share_the_cores(monkeypatch, flags, threads):
     assert task.execute(8)["threads"] == threads
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
-def test_a_killed_batch_leaves_no_worker(command, method):
+@pytest.mark.parametrize("lines", [2, 50_000], ids=["finished", "killed"])
+def test_a_parallel_batch_leaves_no_worker_and_no_temporary_file(spawn, lines):
     np.save("x.npy", X)
-    Path("jobs.txt").write_text("run x.npy\n" * 50_000)
-    program = f"import multiprocessing as m, softmaxkit_cli.main as s; m.set_start_method('{method}'); s.main()"
-    words = [sys.executable, "-c", program, "batch", "jobs.txt", "-j", "2"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as batch:
+    Path("jobs.txt").write_text("run x.npy\n" * lines)
+    Path("temporary").mkdir()
+    with spawn("batch", "jobs.txt", "-j", 2, env=os.environ | {"TMPDIR": str(Path("temporary").absolute())}) as batch:
         batch.stdout.readline()
         workers = psutil.Process(batch.pid).children(recursive=True)
-        batch.send_signal(signal.SIGKILL)
+        if lines > 2:
+            assert len(workers) >= 2
+            batch.send_signal(signal.SIGKILL)
+        batch.communicate()
 
     def alive():
         return [one for one in psutil.process_iter(["status"]) if one in workers and one.info["status"] != "zombie"]
@@ -215,7 +219,7 @@ def test_a_killed_batch_leaves_no_worker(command, method):
     deadline = time.monotonic() + 30
     while alive() and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert len(workers) >= 2 and not alive()
+    assert not alive() and not list(Path("temporary").iterdir())
 
 
 @pytest.mark.parametrize("words", ["run é.npy", "info é.npy", "diff é.npy é.npy", "run --help"])

@@ -2,9 +2,12 @@
 
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import softmaxkit as sk
@@ -125,3 +128,16 @@ def test_bench_races_it_and_survives_its_crash(command):
         ["native", "k.so:right", "k.py:usual"], True
     )
     assert "crashed" in case["refusals"]["k.so:fragile"] and "not ranked" in case["refusals"]["k.so:idle"]
+
+
+def test_one_process_serves_every_shape_and_thread_until_the_file_changes():
+    def process_of(length):
+        return sk.softmax(np.zeros((2, length)), backend="pid.py:f")[0, 0]
+
+    Path("pid.py").write_text("import os\ndef f(x):\n    return x + os.getpid()")
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(process_of, 2).result()
+    time.sleep(0.2)  # Linux would by now have killed a child of the thread that has ended.
+    assert {process_of(length) for length in range(2, 6)} == {first}
+    Path("pid.py").write_text("def f(x):\n    return x - 1")
+    assert process_of(2) == -1 and not psutil.pid_exists(int(first))

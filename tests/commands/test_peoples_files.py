@@ -153,12 +153,21 @@ class Trap:
         return os.mkdir, ("ran",)
 
 
-def test_no_code_is_run_and_the_advice_for_old_files_works(command):
+def test_no_code_is_run(command):
     torch.save({"x": torch.tensor(X), "trap": Trap()}, "trap.pt")
     assert "never loaded" in command("run", "trap.pt").err and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("saving", "reason"),
+    [({"_use_new_zipfile_serialization": False}, "before 1.6"), ({"pickle_protocol": 4}, "pickle_protocol=4")],
+)
+def test_the_advice_works_for_files_that_the_safe_loader_refuses(command, saving, reason):
     np.save("x.npy", X)
-    torch.save(torch.tensor(X), "old.pt", _use_new_zipfile_serialization=False)
-    exec(re.search(r"torch.save.*", command("run", "old.pt").err)[0], {"torch": torch})
+    torch.save(torch.tensor(X), "old.pt", **saving)
+    message = command("run", "old.pt").err
+    assert reason in message and "only if you trust it" in message
+    exec(re.search(r"torch.save.*", message)[0], {"torch": torch})
     read(command, "new.pt")
 
 

@@ -13,6 +13,7 @@ import scipy.special
 import softmaxkit as sk
 from softmaxkit_cli.errors import flags_for
 from support.cases import random_case
+from support.sampling import mostly_long, seeds
 from support.tensors import assert_is_softmax, assert_refused, logits
 
 SHAPES = {
@@ -39,7 +40,7 @@ def words_for(case):
     return ["x.npy", *flags_for({name: value for name, value in keywords.items() if value is not None})]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@seeds(4)
 @pytest.mark.parametrize("name", SHAPES)
 def test_tiles_give_the_same_bits(command, name, seed):
     case = random_case(seed + 10 * list(SHAPES).index(name), *SHAPES[name], relay=False)
@@ -81,7 +82,7 @@ def test_the_progress_bar_shows_on_a_terminal_only(tmp_path):
     assert subprocess.run(words, capture_output=True, check=True).stderr == b""
 
 
-@pytest.mark.parametrize("backend", ["native", "reference", "cuda"])
+@mostly_long("backend", ["native", "reference", "cuda"], quick=1)
 @pytest.mark.parametrize(("shape", "axis"), [((700, 600), 1), ((2, 200_001), 1), ((9001, 40), 0), ((300_000,), 0)])
 def test_logsumexp_is_streamed_checked_and_differentiated(command, backend, shape, axis):
     np.save("x.npy", x := np.random.default_rng(0).normal(0, 3, shape).astype("f4"))

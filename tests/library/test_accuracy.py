@@ -7,6 +7,7 @@ import pytest
 from softmaxkit.dtypes import OUTPUTS
 from support.cases import FUNCTIONS
 from support.oracles import error_in_eps
+from support.sampling import mostly_long
 
 pytestmark = pytest.mark.levels
 BOUNDS = {"f16": 0.55, "bf16": 0.55, "f32": 8.0, "f64": 8.0}
@@ -48,7 +49,7 @@ def worst_errors(op, x, dy, axis):
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@mostly_long("dtype", ["f32", "bf16", "f16"], quick=1)
 @pytest.mark.parametrize("op", OPS)
 def test_any_spread_and_offset(op, dtype, axis):
     rng = np.random.default_rng(0)

@@ -7,13 +7,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import softmaxkit as sk
 from softmaxkit.verify.attention import attending, causes, walk
 from softmaxkit.verify.records import spelt
 from support import flash, flash_survey
+from support.sampling import seeds
 
 RNG = np.random.default_rng(0)
 Q = RNG.normal(0, 2, (2, 6, 21, 16)).astype(np.float32)
@@ -83,9 +82,9 @@ def in_float64(q, k, v, keywords):
     return torch.nn.functional.scaled_dot_product_attention(*tensors, enable_gqa=True).numpy()
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 10**6), st.sampled_from([*flash_survey.DTYPES.values(), np.float64]), st.booleans())
-def test_right_kernels_pass_in_any_tiling_and_a_slight_error_fails(seed, dtype, small_tiles):
+@seeds(40)
+def test_right_kernels_pass_in_any_tiling_and_a_slight_error_fails(seed):
+    dtype, small_tiles = [*flash_survey.DTYPES.values(), np.float64][seed // 2 % 4], seed % 3 == 0
     q, k, v, keywords = flash_survey.problem(np.random.default_rng(seed), dtype)
     keywords = {
         name: value for name, value in keywords.items() if name not in ("softcap", "sinks") or dtype != np.float64
@@ -186,6 +185,7 @@ def test_without_a_cause_it_says_where():
     assert "holds that of" in sk.check_attention(Q, K, V, np.roll(OUTPUT, 1, 2)).pattern.summary
 
 
+@pytest.mark.long  # The conformance cases plant each of these faults in the quick run too.
 @pytest.mark.parametrize("fault", flash.FAULTS, ids=lambda fault: fault.__name__)
 def test_a_planted_fault_is_named(fault):
     found = []
@@ -198,6 +198,7 @@ def test_a_planted_fault_is_named(fault):
     assert found.count(fault.id) >= 2
 
 
+@pytest.mark.long
 def test_most_are_named_in_bf16_too():
     counts = flash_survey.survey(ml_dtypes.bfloat16, range(2))
     assert counts["right"] >= 0.85 * counts["all"] and not counts["false alarm"]

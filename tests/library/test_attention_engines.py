@@ -6,10 +6,8 @@ import jax
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
-from onnx.backend.test.case.node import collect_testcases
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -17,6 +15,8 @@ import softmaxkit as sk
 from softmaxkit.arrays import to_numpy
 from softmaxkit.models.operators import standard_attention
 from softmaxkit.streaming import Limits
+from support.backends import onnxruntime
+from support.onnx_cases import cases_of
 
 SCALE = 96**-0.5
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -54,7 +54,7 @@ def with_onnxruntime(*inputs):
     ends = [[helper.make_tensor_value_info(name, kind, None) for name in names] for names in ("qkv", "o")]
     graph = helper.make_graph([helper.make_node("Attention", list(feed), ["o"], is_causal=1)], "graph", *ends)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]
+    return onnxruntime().InferenceSession(model.SerializeToString()).run(None, feed)[0]
 
 
 def eager(q, k, v, scale=SCALE, early=False):
@@ -93,14 +93,8 @@ def test_a_habit_hides_no_fault():
     assert sk.check_attention(*inputs, eager(*inputs, scale=SCALE * 1.4), causal=True).causes[0].id == "wrong-scale"
 
 
-def onnx_cases():
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        cases = collect_testcases("Attention")
-    return [case for case in cases if [node.op_type for node in case.model.graph.node] == ["Attention"]]
-
-
 def test_the_cases_of_onnx_pass():
-    cases = onnx_cases()
+    cases = cases_of("Attention")
     assert len(cases) >= 90
     for case in cases:
         (node,), ((inputs, outputs),) = case.model.graph.node, case.data_sets

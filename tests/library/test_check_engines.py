@@ -9,6 +9,7 @@ import torch
 import softmaxkit as sk
 from support.backends import require
 from support.faults_corpus import real_tensors
+from support.sampling import mostly_long
 
 OPS = {"softmax": (sk.softmax, sk.softmax_backward), "log-softmax": (sk.log_softmax, sk.log_softmax_backward)}
 SHAPES = [((64, 2), 1), ((64, 10), 1), ((40, 1000), 1), ((2, 151_936), 1), ((1, 2_000_000), 1), ((4, 21, 300), 1)]
@@ -104,8 +105,8 @@ def test_jax_in_16_bits_needs_its_compute_type(dtype):
     sk.check(x, y, compute=dtype).raise_if_failed()
 
 
-@pytest.mark.parametrize("compute", [None, "f16", "bf16", "f32", "f64"])
-@pytest.mark.parametrize("dtype", TYPES)
+@mostly_long("compute", [None, "bf16", "f16", "f32", "f64"], quick=1)
+@mostly_long("dtype", ["bf16", "f16", "f32"], quick=1)
 def test_what_an_absolute_tolerance_hides_fails(dtype, compute):
     x = normal((1, 262_144), dtype, 1.0)
     assert not sk.check(x, np.zeros_like(x), compute=compute)

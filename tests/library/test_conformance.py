@@ -1,8 +1,7 @@
 """Every backend against outside vectors, PyTorch autograd and JAX."""
 
 import json
-import warnings
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,8 @@ import softmaxkit as sk
 from softmaxkit.dtypes import OUTPUTS
 from support import backends, oracles
 from support.cases import FUNCTIONS, Case, random_case
+from support.onnx_cases import cases_of
+from support.sampling import seeds
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 SEEDS = st.integers(0, 2**32)
@@ -51,20 +52,12 @@ def test_vectors_of_other_projects(backend):
             np.testing.assert_allclose(result, expected, rtol=rtol, atol=vector["atol"], err_msg=vector["name"])
 
 
-@cache
-def onnx_cases():
-    from onnx.backend.test.case import node
-
-    with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import logsoftmax, softmax  # noqa: F401 (importing registers them)
-    graphs = [(case, case.model.graph.node) for case in node._NodeTestCases]
-    return [(case, nodes[0]) for case, nodes in graphs if len(nodes) == 1 and nodes[0].op_type.endswith("Softmax")]
-
-
 @pytest.mark.parametrize("name", backends.OURS)
 def test_onnx_node_cases(name):
-    assert len(onnx_cases()) >= 14
-    for case, node in onnx_cases():
+    cases = cases_of("Softmax", "LogSoftmax")
+    assert len(cases) >= 14
+    for case in cases:
+        (node,) = case.model.graph.node
         function = sk.softmax if node.op_type == "Softmax" else sk.log_softmax
         axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), -1)
         for (x,), (expected,) in case.data_sets:
@@ -72,8 +65,7 @@ def test_onnx_node_cases(name):
             np.testing.assert_allclose(result, expected, rtol=case.rtol, atol=case.atol, err_msg=case.name)
 
 
-@settings(max_examples=60)
-@given(seed=SEEDS)
+@seeds(60)
 def test_random_options_match_pytorch(backend, seed):
     case = random_case(seed, most_entries=5000)
     result = run_or_refuse(case, backend)

@@ -12,6 +12,7 @@ from softmaxkit.dtypes import FLOATS, OUTPUTS
 from softmaxkit.layouts import LAYOUTS
 from support import backends, gpu, oracles
 from support.cases import FUNCTIONS, Case, random_case
+from support.sampling import seeds
 
 OPS = ["softmax", "log-softmax"]
 BOUNDS = {"f16": 0.55, "bf16": 0.55, "f32": 8.0, "f64": 8.0}
@@ -48,10 +49,10 @@ def walk(request, launches):
     assert walked(launches) == ({pattern}, jobs)
 
 
-def test_random_options_on_every_walk(walk):
-    for seed in range(6):
-        case = random_case(seed + 100 * sum(walk[0]), *walk, relay=False)
-        oracles.assert_matches(case, case.run(backend="cuda"))
+@seeds(6)
+def test_random_options_on_every_walk(walk, seed):
+    case = random_case(seed + 100 * sum(walk[0]), *walk, relay=False)
+    oracles.assert_matches(case, case.run(backend="cuda"))
 
 
 @pytest.mark.parametrize("op", OPS)

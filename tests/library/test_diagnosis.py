@@ -16,6 +16,7 @@ from support import faults, faults_porting
 from support.cases import Case, random_case
 from support.faults_corpus import check, planted_example
 from support.faults_survey import outcome_of, survey
+from support.sampling import mostly_long, seeds
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(0, 2, (4, 3, 9, 25)).astype(np.float32)
@@ -173,6 +174,7 @@ def test_every_cause_has_an_example_and_a_row_in_the_manual():
     assert [name for name in IDS if f"| `{name}` |" not in manual] == []
 
 
+@pytest.mark.long
 def test_the_right_cause_comes_first_for_planted_faults():
     counts = survey("single", range(4))
     assert counts["right"] >= 0.94 * (counts["all"] - counts["missed"]) and counts["missed"] < 0.07 * counts["all"]
@@ -180,13 +182,15 @@ def test_the_right_cause_comes_first_for_planted_faults():
     assert counts["not accepted"] == 0
 
 
+@pytest.mark.long
 def test_causes_are_found_in_results_that_were_rounded_to_bf16():
     counts = survey("rounded", range(2))
     assert counts["right"] >= 0.9 * (counts["all"] - counts["missed"]) > 70
 
 
-def test_random_corruption_gets_no_cause():
-    assert survey("damage", range(40, 90)).keys() <= {"all", "right", "missed"}
+@mostly_long("first", range(40, 90, 5), quick=1)
+def test_random_corruption_gets_no_cause(first):
+    assert survey("damage", range(first, first + 5)).keys() <= {"all", "right", "missed"}
 
 
 @pytest.mark.parametrize(
@@ -289,7 +293,7 @@ def test_scattered_entries_are_read_in_bounded_pieces(order):
     assert sum(source.sizes) < array.size / 4
 
 
-@pytest.mark.parametrize("seed", range(60))
+@seeds(60)
 def test_any_problem_can_be_diagnosed(seed):
     """Over every option, dtype and memory layout, for results with every kind of value."""
     case, rng = random_case(seed, most_entries=2000), np.random.default_rng(seed)

@@ -4,11 +4,11 @@ import jax
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 
 import softmaxkit as sk
+from support.backends import onnxruntime
 
 
 def only_cause(x, observed, **keywords):
@@ -28,7 +28,7 @@ def test_onnx_runtime_at_opset_11_flattens(op, operator):
     ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)] for name in "xy"]
     graph = helper.make_graph([helper.make_node(operator, ["x"], ["y"], axis=1)], "graph", *ends)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=7)
-    (y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    (y,) = onnxruntime().InferenceSession(model.SerializeToString()).run(None, {"x": x})
     cause = only_cause(x, y, axis=1, op=op)
     assert (cause.id, cause.accept_with) == ("flattened-axes", {"axis": 1, "flatten": True})
 

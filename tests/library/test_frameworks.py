@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import softmaxkit as sk
 from softmaxkit import arrays
@@ -163,9 +164,18 @@ def test_the_stub_for_editors_is_current():
     assert tool.STUB.read_text() == tool.stub(), "run tools/write_stub.py"
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_trace_records_the_call():
-    traced, x = torch.jit.trace(lambda x: sk.softmax(x, scale=0.5), torch.zeros(3)), torch.tensor([9.0, 0, 0])
+@pytest.mark.parametrize("tracer", ["export", "make_fx", "make_fx before dispatch", "make_fx with fake tensors"])
+def test_a_trace_records_the_call(tracer):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return sk.softmax(x, scale=0.5)
+
+    example, x = torch.zeros(3), torch.tensor([9.0, 0, 0])
+    if tracer == "export":
+        traced = torch.export.export(Model(), (example,)).module()
+    else:
+        settings = {"pre_dispatch": "before" in tracer, "tracing_mode": "fake" if "fake" in tracer else "real"}
+        traced = make_fx(Model(), **settings)(example)
     torch.testing.assert_close(traced(x), (x * 0.5).softmax(0))
 
 

@@ -6,14 +6,13 @@ import mpmath
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import softmaxkit as sk
 from softmaxkit.layouts import LAYOUTS, Blocking
 from softmaxkit.sources import InMemory, everything
 from support import backends, oracles
 from support.cases import random_logsumexp
+from support.sampling import seeds
 from support.schedules import SHAPES, tiny_thresholds
 from support.tensors import logits
 
@@ -21,8 +20,7 @@ INF, NAN = np.inf, np.nan
 
 
 @pytest.mark.parametrize("backend", backends.ALL)
-@settings(max_examples=40)
-@given(seed=st.integers(0, 1 << 30))
+@seeds(40)
 def test_random_options_match_pytorch(backend, seed):
     case = random_logsumexp(seed, most_entries=3000)
     if backends.require(backend) in ("onednn", "xnnpack", "openvino") and 8 in (case.x.itemsize, case.run().itemsize):
@@ -95,8 +93,7 @@ def test_blocked_layouts(backend, layout, axis):
     assert sk.check(blocked(x), dx, axis, grad=np.ones_like(result), **stated)
 
 
-@settings(max_examples=80)
-@given(st.integers(0, 1 << 30))
+@seeds(80)
 def test_check_passes_right_results_and_fails_moved_ones(seed):
     case = random_logsumexp(seed, most_entries=40_000)
     keywords, right = case.keywords | {"op": "logsumexp", "grad": case.dy}, case.run(backend="reference")

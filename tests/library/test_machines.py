@@ -56,6 +56,7 @@ class Watch:
             wanted.set()
             forked.wait(0.3)
 
+sk.softmax, signal.alarm, os.fork  # With lazy imports, this is where the program's own ones happen.
 sys.meta_path.insert(0, Watch())
 first = threading.Thread(target=lambda: (sk.check(x, sk.softmax(x * 2)), sk.check(x, x), sk.diff(x, x + 1)))
 first.start()
@@ -69,6 +70,8 @@ assert os.waitpid(child, 0)[1] == 0 and not unguarded, unguarded
 """
 
 
-def test_a_fork_during_another_threads_first_check():
-    done = subprocess.run([sys.executable, "-c", FORK_AT_EACH_IMPORT], capture_output=True, text=True, timeout=120)
+@pytest.mark.parametrize("mode", [[], ["-X", "lazy_imports=all"]][: 1 + (sys.version_info >= (3, 15))])
+def test_a_fork_during_another_threads_first_check(mode):
+    words = [sys.executable, *mode, "-c", FORK_AT_EACH_IMPORT]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

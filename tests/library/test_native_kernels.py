@@ -7,26 +7,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import softmaxkit as sk
 from softmaxkit.dtypes import BF16, F16, F32, FLOATS, OUTPUTS
 from support import oracles
 from support.cases import FUNCTIONS, Case, random_case
+from support.sampling import mostly_long, seeds
 from support.schedules import SHAPES, tiny_thresholds
 
 pytestmark = pytest.mark.levels
 
 
-@settings(max_examples=120)
-@given(st.integers(0, 2**32))
+@seeds(120)
 def test_random_calls(seed):
     case = random_case(seed)
     oracles.assert_matches(case, case.run())
 
 
-@pytest.mark.parametrize("dtype", OUTPUTS)
+@mostly_long("dtype", ["f32", "bf16", "f16", "f64"], quick=2)
 @pytest.mark.parametrize("op", ["softmax", "log-softmax"])
 def test_every_length_around_the_vector_width(op, dtype):
     rng = np.random.default_rng(0)
@@ -44,7 +42,7 @@ def test_every_length_around_the_vector_width(op, dtype):
             oracles.assert_matches(backward, backward.run())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@seeds(3)
 @pytest.mark.parametrize("name", SHAPES)
 def test_bits_do_not_depend_on_schedule_threads_or_alignment(name, seed):
     shape, axes = SHAPES[name]

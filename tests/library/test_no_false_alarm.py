@@ -11,6 +11,7 @@ import softmaxkit as sk
 from softmaxkit.layouts import LAYOUTS, Blocking
 from softmaxkit.sources import InMemory, everything
 from support.cases import pick, random_case, random_shape
+from support.sampling import seeds
 from support.tensors import logits
 
 SEEDS = st.integers(0, 1 << 30)
@@ -29,8 +30,7 @@ def large_shape(rng):
     return tuple(shape)
 
 
-@settings(max_examples=120)
-@given(SEEDS)
+@seeds(120)
 def test_small_tensors(seed):
     assert_passes(random_case(seed))
 

@@ -1,11 +1,9 @@
 """Real engines' quantised softmax."""
 
-import flatbuffers
 import numpy as np
 import onnx
-import onnxruntime
-from ai_edge_litert import interpreter
-from ai_edge_litert import schema_py_generated as schema
+
+from support.backends import onnxruntime, require
 
 
 def filled(table, **fields):
@@ -15,6 +13,11 @@ def filled(table, **fields):
 
 def litert(x, result, operator="SOFTMAX", delegates=True):
     """`x` is a `Quantised`, and `result` the output's scale and zero point."""
+    require("xnnpack")
+    import flatbuffers
+    from ai_edge_litert import interpreter
+    from ai_edge_litert import schema_py_generated as schema
+
     kind = getattr(schema.TensorType, x.codes.dtype.name.upper())
     tensors = [
         filled(
@@ -58,4 +61,4 @@ def qlinear_softmax(x, result):
     constants = [onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in numbers.items()]
     opsets = [helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(helper.make_graph([node], "graph", *ends, constants), opset_imports=opsets, ir_version=8)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x.codes})[0]
+    return onnxruntime().InferenceSession(model.SerializeToString()).run(None, {"x": x.codes})[0]

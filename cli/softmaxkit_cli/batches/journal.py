@@ -59,7 +59,7 @@ class _Resumed(Journal):
             record = json.loads(line)
             self._offsets[hash(record["job"])] = offset
             self._note_additions(record)
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             pass  # a damaged line's job is run again
 
     def _note_additions(self, record: Record) -> None:
@@ -76,7 +76,7 @@ class _Resumed(Journal):
             return None
         stamps = record["stamps"]["reads"] + [after for _, after, _ in record["stamps"]["writes"]]
         places = task.reads + task.writes
-        if len(stamps) != len(places) or not all(map(self._unchanged, places, stamps)):
+        if len(stamps) != len(places) or not all(map(self._unchanged, places, stamps, strict=False)):
             return None
         self.reused += 1
         return record

@@ -25,10 +25,10 @@ class Place(NamedTuple):
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)  # noqa: PTH112 (never raises)
 
-    def holds(self, other: "Place") -> bool:
+    def holds(self, other: Place) -> bool:
         return other.path.startswith(self.path + os.sep)
 
-    def overlaps(self, other: "Place") -> bool:
+    def overlaps(self, other: Place) -> bool:
         if self.path == other.path:
             return names.may_coincide(self.name, other.name)
         return self.holds(other) or other.holds(self)

@@ -19,7 +19,7 @@ QUIET_SECONDS = 2.0  # without a result, before asking whether any worker is lef
 class _Slot:
     task: Task
     blockers: int = 0
-    followers: list["_Slot"] = field(default_factory=list)
+    followers: list[_Slot] = field(default_factory=list)
     record: Record | None = None
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from softmaxkit import imports
 from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.records import Record
@@ -55,8 +56,10 @@ def local(count: int) -> Iterator[Workers]:
         yield Workers(None, 1)
         return
     from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
 
-    executor = ProcessPoolExecutor(count, initializer=_serve_parent)
+    # The default, a fork server, starts no sooner and leaves its socket in the temporary folder if we are killed.
+    executor = ProcessPoolExecutor(count, get_context("spawn"), _serve_parent)
     try:
         yield Workers(executor, TASKS_AHEAD * count, count)
     finally:
@@ -70,7 +73,6 @@ def _serve_parent() -> None:
 
 
 def _end_with_parent() -> None:
-    """The system's own parent may be a fork server, which lives as long as its children do."""
     import multiprocessing
 
     if parent := multiprocessing.parent_process():
@@ -81,12 +83,9 @@ def _end_with_parent() -> None:
 @contextmanager
 def cluster(address: str) -> Iterator[Workers]:
     """The executor lets go of each result once it is here, so Dask never redoes a job that others have followed."""
+    distributed = imports.load_extra("distributed", "dask", "--scheduler")
     try:
-        from distributed import Client
-    except ImportError as error:
-        raise CommandError("--scheduler needs Dask: pip install 'dask[distributed]'") from error
-    try:
-        client = Client(address, timeout=CLUSTER_PATIENCE_SECONDS / 3, set_as_default=False)
+        client = distributed.Client(address, timeout=CLUSTER_PATIENCE_SECONDS / 3, set_as_default=False)
     except (OSError, ValueError) as error:
         raise CommandError(
             f"no Dask scheduler answers at {address} ({error}); start one with dask scheduler"

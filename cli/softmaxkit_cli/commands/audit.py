@@ -1,4 +1,4 @@
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -7,6 +7,7 @@ from softmaxkit_cli.commands.flags import option
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.audit import AuditJob
+from softmaxkit_cli.jobs.audit_settings import Engine
 
 EXAMPLES = (
     "softmaxkit audit model.onnx",
@@ -21,7 +22,9 @@ def command(
     inputs: Annotated[str | None, option("--inputs", "The model's inputs, by name. Default: made up.", "FILE")] = None,
     dim: Annotated[list[str] | None, option("--dim", "A length for the inputs that are made up.", "NAME=N")] = None,
     seed: Annotated[int, option("--seed", "Of those inputs.", "N", min=0)] = 0,
-    backend: Annotated[Literal["onnxruntime", "openvino"], option("--backend", "The engine.")] = "onnxruntime",
+    backend: Annotated[
+        Engine | None, option("--backend", "The engine. Default: onnxruntime, or openvino if only that is installed.")
+    ] = None,
     against: Annotated[
         str | None, option("--against", "The source model's calls, from sk.capture().", "CAPTURE")
     ] = None,

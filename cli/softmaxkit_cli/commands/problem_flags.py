@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from softmaxkit.masks import MaskKind
 from softmaxkit.operands import OPERANDS
@@ -14,8 +14,6 @@ from softmaxkit_cli.commands.flags import FloatName, integers, option
 from softmaxkit_cli.errors import CommandError, flag_name
 from softmaxkit_cli.formats import names
 from softmaxkit_cli.jobs.request import Request
-
-Outcome = TypeVar("Outcome")
 
 # Where a flag's type is not its option's. Empty rows are text, since `check` has one more choice for them.
 TYPES: dict[str, Any] = {"axis": str, "causal": bool, "out_dtype": FloatName, "empty_rows": str}
@@ -79,7 +77,7 @@ class ProblemFlags(dict[str, Any]):
         return options
 
 
-def with_problem_flags(*chosen: str) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
+def with_problem_flags[Outcome](*chosen: str) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
     """Give a command these problem flags, or all of them. It receives them as its parameter `problem`."""
     added = [
         inspect.Parameter(

@@ -89,7 +89,7 @@ class Files(Workspace):
         except InputError as error:
             raise CommandError(f"{wanted}: {error.reason}") from error
 
-    def shaped_like(self, wanted: TensorName, others: "Files", partner: TensorName) -> TensorName:
+    def shaped_like(self, wanted: TensorName, others: Files, partner: TensorName) -> TensorName:
         """A raw dump has no shape, and text shows two axes at most: they take their partner's, if the counts agree."""
         if wanted.shape or self.catalogue(wanted.path, raw=bool(wanted.dtype)).format not in ("raw", "text"):
             return wanted

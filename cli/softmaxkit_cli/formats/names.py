@@ -17,7 +17,7 @@ Captures = tuple[str, ...]  # what each `*` matched
 _OVERRIDE = re.compile(r"(.+)@(\w+|-1)((?:,\s*-?\d{1,20})*)", re.DOTALL | re.ASCII)
 _CODED = re.compile(r"(.+?)[@,]\s*((?:scale|zero|zero_point)=[^@:]{0,80})", re.DOTALL | re.ASCII)
 _NAMED = re.compile(r"(.+?\.(?:safetensors|npz|npy|json|pb|pth?)):(.*)", re.DOTALL | re.IGNORECASE)
-_LONG_NAMES = {dtype.name: name for name, dtype in dtypes.BY_NAME.items()} | {"fp16": "f16", "fp32": "f32"}
+_LONG_NAMES = {long: short for short, long in dtypes.LONG_NAMES.items()} | {"fp16": "f16", "fp32": "f32"}
 
 
 class TensorName(NamedTuple):
@@ -38,7 +38,7 @@ class TensorName(NamedTuple):
     def is_pattern(self) -> bool:
         return "*" in (self.name or "")
 
-    def filled(self, captures: Captures) -> "TensorName":
+    def filled(self, captures: Captures) -> TensorName:
         """With each `*` replaced by what the same `*` of another name matched."""
         if self.name is None or not self.is_pattern:
             return self
@@ -74,7 +74,7 @@ def _with_coding(text: str, name: TensorName, settings: str) -> TensorName:
         scale, zero = _fraction(given.pop("scale")), int(given.pop("zero", given.pop("zero_point", "0")))
         if given or scale <= 0:
             raise ValueError
-    except (ValueError, KeyError, ZeroDivisionError):
+    except ValueError, KeyError, ZeroDivisionError:
         example = f"{name}{',' if name.dtype or name.shape else '@'}scale=1/256,zero=0"
         raise CommandError(f"{text}: codes take a scale above 0 and a whole zero point, as in {example}") from None
     return name._replace(scale=scale, zero=zero)

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as numpy_format
 
-from softmaxkit.dtypes import BF16, FLOATS, DType
+from softmaxkit.dtypes import FLOATS, DType
 from softmaxkit.sources import Shape, size_in_bytes
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
@@ -53,7 +53,7 @@ def describe(label: str, file: IO[bytes], start: bytes) -> Stored:
     if foreign and foreign[1] == b"<f1":
         dtype = FLOATS["f8e5m2"]
     elif dtype == np.dtype("V2"):
-        dtype = BF16.newbyteorder(">") if foreign else BF16
+        dtype = FLOATS["bf16"].newbyteorder(">" if foreign else "=")
     return Stored(label, file, header.tell(), dtype, tuple(map(int, shape)), fortran and len(shape) > 1)
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from softmaxkit import imports
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.stored import Catalogue, Member, file_size, read_bytes
 from softmaxkit_cli.formats.workspace import Workspace
@@ -13,10 +14,7 @@ LARGEST_WITHOUT_DATA = 1 << 20
 
 
 def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
-    try:
-        import onnx
-    except ImportError as error:
-        raise CommandError(f"{label}: reading ONNX tensors needs the onnx extra: pip install onnx") from error
+    onnx = imports.load_extra("onnx", "onnx", f"reading {label}")
     if file_size(file) > LARGEST_MESSAGE:
         raise CommandError(f"{label} is larger than the 2 GiB that an ONNX tensor can be")
     try:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import IO, Any
 
-from softmaxkit import arrays
+from softmaxkit import arrays, imports
 from softmaxkit.errors import InputError
 from softmaxkit.quantised import Coding
 from softmaxkit_cli.errors import CommandError
@@ -16,6 +16,7 @@ from softmaxkit_cli.formats.workspace import Workspace
 
 MOST_VISITED = 1_000_000  # values in the file's dicts and lists
 MOST_COPIED = 1 << 32  # bytes of a tensor that doesn't lie compact in the file
+SAFE_PROTOCOLS = (2, 3)  # The weights-only loader lacks the opcodes of the other pickle protocols.
 RESAVE = "where its code is, load it and save only tensors: torch.save(model.state_dict(), 'weights.pt')"
 
 
@@ -45,21 +46,17 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
 
 
 def _loaded(label: str, file: IO[bytes]) -> Any:
-    try:
-        import torch
-    except ImportError as error:
-        raise CommandError(f"{label}: reading PyTorch's files needs the torch extra: pip install torch") from error
+    torch = imports.load_extra("torch", "torch", f"reading {label}")
     if not isinstance(file.name, str):
         raise CommandError(f"{label}: a PyTorch file can't be read from a pipe; name the file")
     if not zipfile.is_zipfile(file):
-        advice = f"torch.save(torch.load({label!r}, weights_only=True), 'new.pt')"
-        raise CommandError(
-            f"{label} is truncated, or in PyTorch's format before 1.6; for that, save it again: {advice}"
-        )
+        raise _needs_full_loader(label, "is truncated, or in PyTorch's format before 1.6")
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
+        if (protocol := _pickle_protocol(file)) not in SAFE_PROTOCOLS:
+            raise _needs_full_loader(label, f"was saved with pickle_protocol={protocol or '0 or 1'}") from error
         raise CommandError(
             f"{label} holds Python objects other than tensors, which are never loaded; {RESAVE}. "
             "For NumPy arrays, use np.savez"
@@ -67,6 +64,21 @@ def _loaded(label: str, file: IO[bytes]) -> Any:
     except Exception as error:  # the loader has no error type of its own
         what = f"is a TorchScript program; {RESAVE}" if "TorchScript" in str(error) else f"is damaged: {error}"
         raise CommandError(f"{label} {what}".splitlines()[0]) from error
+
+
+def _pickle_protocol(file: IO[bytes]) -> int:
+    """A pickle starts with the opcode PROTO and its protocol's number, or with neither before protocol 2."""
+    archive = zipfile.ZipFile(file)
+    with archive.open(next(name for name in archive.namelist() if name.endswith("data.pkl"))) as pickled:
+        start = pickled.read(2)
+    return start[-1] if start.startswith(pickle.PROTO) else 0
+
+
+def _needs_full_loader(label: str, reason: str) -> CommandError:
+    return CommandError(
+        f"{label} {reason}, which PyTorch's safe loader can't read. Its full loader can run code from the file, so "
+        f"only if you trust it, save it again: torch.save(torch.load({label!r}, weights_only=False), 'new.pt')"
+    )
 
 
 def _tensors(label: str, loaded: Any) -> dict[str, Any]:

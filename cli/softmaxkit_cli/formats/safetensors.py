@@ -19,8 +19,8 @@ from softmaxkit_cli.formats.workspace import Workspace
 LONGEST_HEADER = 100_000_000  # the format's own limit
 MOST_VALUES = 2_500_000  # in its JSON, about 300,000 tensors: parsing takes up to 70 bytes for each
 METADATA = "__metadata__"
-DTYPES = {name.upper().replace("F8", "F8_"): dtype for name, dtype in dtypes.BY_NAME.items()}
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {name: name.upper().replace("F8", "F8_") for name in dtypes.BY_NAME}  # The format's name for each dtype.
+DTYPES = {code: name for name, code in CODES.items()}
 
 
 class Slot(NamedTuple):
@@ -32,8 +32,8 @@ class Slot(NamedTuple):
     size: int
 
     @classmethod
-    def new(cls, dtype: DType, shape: Shape) -> "Slot":
-        return cls(CODES[dtype], shape, 0, math.prod(shape) * dtype.itemsize)
+    def new(cls, dtype: DType, shape: Shape) -> Slot:
+        return cls(CODES[dtypes.name_of(dtype)], shape, 0, math.prod(shape) * dtype.itemsize)
 
 
 def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
@@ -81,9 +81,9 @@ def _entry(label: str, file: IO[bytes], slot: Slot) -> Member:
     def open_tensor() -> Stored:
         if slot.code not in DTYPES:
             raise CommandError(f"{label} holds {slot.code}, which can't be read; save it as f32")
-        return Stored(label, file, slot.start, DTYPES[slot.code], slot.shape).checked()
+        return Stored(label, file, slot.start, dtypes.BY_NAME[DTYPES[slot.code]], slot.shape).checked()
 
-    name = dtypes.name_of(DTYPES[slot.code]) if slot.code in DTYPES else slot.code.lower()
+    name = DTYPES.get(slot.code, slot.code.lower())
     return Member(lambda: (name, slot.shape), open_tensor)
 
 

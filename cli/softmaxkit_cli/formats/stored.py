@@ -35,10 +35,10 @@ class Stored:
     shape: Shape
     fortran: bool = False
     coding: Coding | None = None  # if it holds quantised codes
-    printed: "Precision | None" = None  # of the text that it was read from
+    printed: Precision | None = None  # of the text that it was read from
 
     @classmethod
-    def of_bytes(cls, label: str, file: IO[bytes], offset: int, count: int) -> "Stored":
+    def of_bytes(cls, label: str, file: IO[bytes], offset: int, count: int) -> Stored:
         return cls(label, file, offset, np.dtype(np.uint8), (count,))
 
     @property
@@ -49,7 +49,7 @@ class Stored:
     def strides(self) -> Shape:
         return compact_strides(self.shape, self.dtype.itemsize, self.order)
 
-    def checked(self) -> "Stored":
+    def checked(self) -> Stored:
         """Itself, if its shape is within the limits and the file holds all of it."""
         check_shape(self.label, self.shape)
         missing = self.offset + size_in_bytes(self) - file_size(self.file)
@@ -70,7 +70,7 @@ class Stored:
             copying.copy(given, values)
         self._transfer(system.write_at, region, values)
 
-    def reinterpreted(self, dtype: DType | None, shape: Shape | None) -> "Stored":
+    def reinterpreted(self, dtype: DType | None, shape: Shape | None) -> Stored:
         """The same bytes as another type, and shape. One length may be -1."""
         dtype = dtypes.in_native_order(self.dtype if dtype is None else dtype)
         size, same_size = size_in_bytes(self), dtype.itemsize == self.dtype.itemsize
@@ -122,7 +122,7 @@ class Member(NamedTuple):
     open: Callable[[], Stored]
 
     @classmethod
-    def opened_by(cls, open: Callable[[], Stored]) -> "Member":
+    def opened_by(cls, open: Callable[[], Stored]) -> Member:
         def describe() -> tuple[str, Shape]:
             stored = open()
             return dtypes.name_of(stored.dtype), stored.shape
@@ -154,7 +154,7 @@ def read_bytes(file: IO[bytes], offset: int, count: int) -> bytes:
     return bytes(buffer[: system.read_at(file.fileno(), buffer, offset)]) if buffer else b""
 
 
-def data_offset(file: IO[bytes], member: "ZipInfo") -> int:
+def data_offset(file: IO[bytes], member: ZipInfo) -> int:
     """Where the bytes of an archive's member start."""
     header = struct.Struct("<26xHH")  # ends with the lengths of the two fields that precede the data
     lengths = header.unpack(read_bytes(file, member.header_offset, header.size))

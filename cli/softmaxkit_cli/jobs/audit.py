@@ -1,18 +1,25 @@
 """`audit`: a verdict on every softmax of an ONNX model."""
 
 import importlib.util
+from dataclasses import replace
+from typing import cast
 
+from softmaxkit import imports
 from softmaxkit.streaming import Progress
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.formats.files import Files
-from softmaxkit_cli.jobs.audit_settings import AuditSettings
+from softmaxkit_cli.jobs.audit_settings import ENGINES, AuditSettings
 from softmaxkit_cli.records import Record
 
 
 class AuditJob(AuditSettings):
     def perform(self, files: Files, progress: Progress) -> Record:
-        if not all(map(importlib.util.find_spec, ("onnx", self.engine))):
-            raise CommandError(f"audit needs the {self.engine} extra: pip install onnx {self.engine}")
-        from softmaxkit_cli.jobs.auditing import audited
-
-        return audited(self, files, progress)
+        candidates = [self.engine] if self.engine else ENGINES
+        installed = [name for name in candidates if all(map(importlib.util.find_spec, ("onnx", name)))]
+        if not installed:
+            ways = "; or ".join(f"for {name}, {imports.install_advice(name)}" for name in sorted(candidates)[::-1])
+            raise CommandError(f"audit needs an engine to run the model: {ways}")
+        if installed[0] != candidates[0]:
+            files.note("ONNX Runtime is not installed, so OpenVINO ran the model")
+        auditing = imports.load_extra(f"{__package__}.auditing", installed[0], "audit")
+        return cast(Record, auditing.audited(replace(self, engine=installed[0]), files, progress))

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from softmaxkit.streaming import Limits
 from softmaxkit_cli.formats.names import TensorName
 from softmaxkit_cli.jobs.base import Job
+
+Engine = Literal["onnxruntime", "openvino"]
+ENGINES: tuple[Engine, ...] = get_args(Engine)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +20,7 @@ class AuditSettings(Job):
     inputs: TensorName | None = None
     dimensions: Mapping[str, int] = field(default_factory=dict)
     seed: int = 0
-    engine: Literal["onnxruntime", "openvino"] = "onnxruntime"
+    engine: Engine | None = None  # None takes the first of ENGINES that is installed.
     against: TensorName | None = None
     save: Path | None = None
     report: Path | None = None

@@ -35,6 +35,7 @@ JOBS, INPUTS = "jobs.txt", "inputs.safetensors"
 
 def audited(job: AuditSettings, files: Files, progress: Progress, true_drops: bool = False) -> Record:
     """`true_drops` says how masks are made up."""
+    assert job.engine is not None
     page, graph = verdicts.Page(job.report), Graph(job.model)
     source = _Source(files, job.against) if job.against else None
     feeds = _feeds(job, files, graph, source, true_drops)

@@ -133,7 +133,7 @@ class BenchJob(Job):
             self._go_without(files, reason)
         return race
 
-    def _gpu_race(self, files: Files) -> "GpuRace | None":
+    def _gpu_race(self, files: Files) -> GpuRace | None:
         if not (CUDA in self.engines if self.engines else has_gpu_driver()):
             return None
         try:

@@ -1,5 +1,8 @@
 """A comparison's record in words, for the terminal and the page alike."""
 
+# On Python 3.15 a report that only lists its notes then starts sooner. Python 3.14 ignores this.
+__lazy_modules__ = ["softmaxkit.verify.records", "softmaxkit.verify.wording"]
+
 import math
 import shlex
 from collections.abc import Iterator

@@ -1,7 +1,11 @@
+# On Python 3.15 a run without --check then starts sooner. Python 3.14 ignores this.
+__lazy_modules__ = ["softmaxkit_cli.reports.comparison"]
+
 from rich.console import Console
 
 from softmaxkit_cli.records import Record
-from softmaxkit_cli.reports import comparison, findings
+from softmaxkit_cli.reports import findings
+from softmaxkit_cli.reports.comparison import draw as draw_comparison
 from softmaxkit_cli.reports.plain import computation, duration
 from softmaxkit_cli.reports.terminal import facts, table
 
@@ -28,7 +32,7 @@ def draw(record: Record, console: Console) -> None:
         console.print("", _preview(tensors[0]["preview"], console.width), "Not saved: add -o FILE.")
     if "summary" in record:
         console.print()
-        comparison.draw(record | {"notes": [], "left_out": []}, console)
+        draw_comparison(record | {"notes": [], "left_out": []}, console)
 
 
 def _files(tensor: Record) -> list[tuple[str, object]]:

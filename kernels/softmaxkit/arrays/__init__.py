@@ -1,6 +1,5 @@
 """The one door for values of NumPy, PyTorch and JAX, in and out. Neither framework is imported to recognise its own."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxkit import system
+from softmaxkit import imports
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 from softmaxkit.quantised import Quantised
@@ -37,8 +36,7 @@ framework_of: Callable[[type], Any] = lru_cache(256)(_framework_of)
 @cache
 def part(name: str) -> Any:
     """A module of this package that imports a framework."""
-    with system.no_fork:
-        return importlib.import_module(f"{__name__}.{name}")
+    return imports.load(f"{__name__}.{name}")
 
 
 def to_numpy(name: str, value: Any) -> Array:

@@ -1,9 +1,8 @@
 """The engines that can run a problem. Each is imported only when it is chosen."""
 
-import importlib
 from typing import NamedTuple, cast
 
-from softmaxkit import system
+from softmaxkit import imports
 from softmaxkit.backends.protocol import Backend
 from softmaxkit.errors import BackendError
 from softmaxkit.problem import Problem
@@ -16,16 +15,22 @@ class Listing(NamedTuple):
 
 ONEDNN_INSTALL = "micromamba create -p DIR -c conda-forge onednn, then set SOFTMAXKIT_ONEDNN=DIR"
 _ADAPTED = "; options through the adapter"
+# A backend that needs other packages has an extra of its own name.
 BACKENDS = {
     "native": Listing("everything, fused into generated vector code"),
     "reference": Listing("everything, in float64 NumPy"),
     "onednn": Listing(f"forward and backward, no f64{_ADAPTED}", ONEDNN_INSTALL),
-    "torch": Listing(f"forward and backward{_ADAPTED}", "pip install torch"),
-    "onnxruntime": Listing(f"forward, and backward as a graph{_ADAPTED}", "pip install onnx onnxruntime"),
-    "jax": Listing(f"forward and backward{_ADAPTED}", "pip install jax"),
-    "xnnpack": Listing(f"forward, and backward as a graph, in f32{_ADAPTED}", "pip install ai-edge-litert"),
-    "openvino": Listing(f"forward, and backward as a graph, no f64{_ADAPTED}", "pip install onnx openvino"),
-    "cuda": Listing("everything, fused into Triton kernels on an NVIDIA GPU", "pip install torch triton"),
+    **{
+        name: Listing(abilities, imports.install_advice(name))
+        for name, abilities in {
+            "torch": f"forward and backward{_ADAPTED}",
+            "onnxruntime": f"forward, and backward as a graph{_ADAPTED}",
+            "jax": f"forward and backward{_ADAPTED}",
+            "xnnpack": f"forward, and backward as a graph, in f32{_ADAPTED}",
+            "openvino": f"forward, and backward as a graph, no f64{_ADAPTED}",
+            "cuda": "everything, fused into Triton kernels on an NVIDIA GPU",
+        }.items()
+    },
 }
 
 
@@ -43,11 +48,9 @@ def require_known(name: str) -> None:
 def load(name: str) -> Backend:
     require_known(name)
     if is_own(name):
-        with system.no_fork:
-            return cast(Backend, importlib.import_module(f"{__name__}.own").Own(name))
+        return cast(Backend, imports.load(f"{__name__}.own").Own(name))
     try:
-        with system.no_fork:
-            module = importlib.import_module(f"{__name__}.{name}")
+        module = imports.load(f"{__name__}.{name}")
     except ImportError as error:
         raise BackendError(f"backend {name} is not installed ({error}): {BACKENDS[name].install}") from error
     return cast(Backend, getattr(module, "PEER", module))

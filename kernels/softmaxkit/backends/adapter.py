@@ -43,7 +43,7 @@ class Peer:
 
         return kernel
 
-    def start(self, problem: Problem, arrays: Arrays, threads: int, origin: Shape | None = None) -> tuple["Laid", Run]:
+    def start(self, problem: Problem, arrays: Arrays, threads: int, origin: Shape | None = None) -> tuple[Laid, Run]:
         """The compute type stands in for a 16-bit one that the engine lacks."""
         dtype = working_dtype(problem)
         try:

@@ -147,7 +147,7 @@ def engine(recipe: Recipe, arrays: Arrays, threads: int) -> Run:
 
 
 @functools.cache
-def _child() -> "Child | None":
+def _child() -> Child | None:
     """A process that loads oneDNN before NumPy, if this one's C++ runtime is too old for it."""
     try:
         api.library()

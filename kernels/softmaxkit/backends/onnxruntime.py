@@ -3,14 +3,16 @@
 import functools
 from typing import Any
 
-import onnxruntime
 from onnx import helper
 
+from softmaxkit import telemetry
 from softmaxkit.backends.adapter import Peer
 from softmaxkit.backends.onnx_graph import Shapes, model_of, shapes_of
 from softmaxkit.backends.recipe import Recipe, Run
 from softmaxkit.dtypes import Array, DType
 from softmaxkit.problem import Arrays
+
+onnxruntime = telemetry.import_onnxruntime()
 
 
 def version() -> str:

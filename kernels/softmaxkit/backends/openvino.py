@@ -1,12 +1,11 @@
 """OpenVINO's CPU plugin, held to f32 arithmetic: by default it would use bf16 where the CPU has that."""
 
 import functools
-import importlib
-import sys
 from typing import Any
 
 import numpy as np
 
+from softmaxkit import telemetry
 from softmaxkit.backends.adapter import Peer
 from softmaxkit.backends.onnx_graph import Shapes, model_of, shapes_of
 from softmaxkit.backends.recipe import Recipe, Run
@@ -14,20 +13,7 @@ from softmaxkit.dtypes import BF16, F64, Array, DType
 from softmaxkit.errors import BackendError
 from softmaxkit.problem import Arrays
 
-TELEMETRY = "openvino_telemetry"
-
-
-def _import_quietly() -> Any:
-    """Its import reports to Intel, unless the telemetry's own package can't be imported."""
-    hidden = sys.modules.setdefault(TELEMETRY, None) is None  # type: ignore[arg-type]
-    try:
-        return importlib.import_module("openvino")
-    finally:
-        if hidden:
-            del sys.modules[TELEMETRY]
-
-
-openvino = _import_quietly()
+openvino = telemetry.import_openvino()
 core = functools.cache(openvino.Core)
 
 

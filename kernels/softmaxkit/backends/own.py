@@ -7,7 +7,6 @@ import ctypes
 import functools
 import runpy
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -17,13 +16,14 @@ import numpy as np
 
 from softmaxkit import arrays, dtypes, system
 from softmaxkit.backends.protocol import Kernel
-from softmaxkit.children import Child, ChildDiedError
+from softmaxkit.children import Child
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import BackendError
 from softmaxkit.problem import Arrays, Problem
 from softmaxkit.sources import Shape, aligned
 
 SECONDS, LOADING_SECONDS = 60.0, 120.0  # for a call, and for the imports of a Python file
+MOST_PROCESSES = 4  # Each takes about 30 MB, or 250 MB if the kernel imports PyTorch.
 GUARD_BYTES = 4096  # after each tensor, where a kernel that runs past its end reads and writes
 
 
@@ -31,25 +31,41 @@ class KernelError(BackendError):
     """The kernel raised an error, or gave something that is no result."""
 
 
+class _Process:
+    """The process that has loaded one version of a kernel's file. It ends when nothing refers to it."""
+
+    def __init__(self, name: str, version: object) -> None:
+        self.child, self.version, self.symbols = Child(name), version, set[str]()
+        weakref.finalize(self, self.child.close)
+
+
+_processes: dict[Path, _Process] = {}  # By the kernel's file, from the least recently used.
+
+
 class Own:
+    """A backend that calls the user's kernel.
+
+    Args:
+        name: `lib.so:symbol` or `file.py:function`.
+        seconds: How long one call may take.
+    """
+
     WORKING_BYTES = 48
 
     def __init__(self, name: str, seconds: float = SECONDS) -> None:
-        path, _, self.symbol = name.rpartition(":")
-        self.name, self.path, self.seconds = name, Path(path).absolute(), seconds
-        if not self.path.is_file():
-            raise BackendError(f"backend {name}: there is no file {path}")
-        self._child: Child | None = None
-        self._lock = threading.Lock()
+        self.name, self.seconds = name, seconds
+        self._file, _, self.symbol = name.rpartition(":")
+        self.path  # noqa: B018 (a missing file is refused at once)
 
     @property
-    def is_python(self) -> bool:
-        return self.path.suffix == ".py"
+    def path(self) -> Path:
+        if not (path := Path(self._file).absolute()).is_file():
+            raise BackendError(f"backend {self.name}: there is no file {self._file}")
+        return path
 
     def version(self) -> str:
-        with self._lock:
-            self._started()
-        return f"your own, in {'Python' if self.is_python else 'a library'}"
+        self._started()
+        return f"your own, in {'Python' if self.path.suffix == '.py' else 'a library'}"
 
     def grain(self, problem: Problem) -> Shape:
         return (1,) * len(problem.shape)
@@ -61,13 +77,8 @@ class Own:
         self.require_plain(problem)
 
         def kernel(arrays: Arrays, origin: Shape | None = None) -> None:
-            with self._lock:
-                try:
-                    rows = rows_of(problem, arrays)
-                    result = self._started().call(_run, self.path, self.symbol, rows, seconds=self.seconds)
-                except ChildDiedError:
-                    self._child = None
-                    raise
+            process = self._started()
+            result = process.child.call(_run, self.path, self.symbol, rows_of(problem, arrays), seconds=self.seconds)
             with np.errstate(all="ignore"):
                 arrays["out"].reshape(problem.shape)[...] = from_rows(problem, result)
 
@@ -91,13 +102,23 @@ class Own:
         self.require_plain(problem)
         return _bound(self.path, self.symbol, rows_of(problem, arrays))[0]
 
-    def _started(self) -> Child:
-        if self._child is None:
-            child = Child(self.name)
-            weakref.finalize(self, child.close)
-            child.call(_load, self.path, self.symbol, seconds=LOADING_SECONDS)
-            self._child = child
-        return self._child
+    def _started(self) -> _Process:
+        """Return the file's process, which all shapes share. Start another if it has died or the file has changed."""
+        path = self.path
+        status = path.stat()
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        with system.no_fork:
+            process = _processes.pop(path, None)
+            if not (process and process.version == version and process.child.is_usable):
+                process = _Process(self.name, version)
+            _processes[path] = process
+            if len(_processes) > MOST_PROCESSES:
+                del _processes[next(iter(_processes))]
+        process.child.name = self.name
+        if self.symbol not in process.symbols:
+            process.child.call(_load, path, self.symbol, seconds=LOADING_SECONDS)
+            process.symbols.add(self.symbol)
+        return process
 
 
 def rows_of(problem: Problem, arrays: Arrays) -> list[Array]:
@@ -134,7 +155,6 @@ def _function(path: Path, symbol: str) -> Any:
 
 
 def _load(path: Path, symbol: str) -> None:
-    system.end_with_parent()
     _function(path, symbol)
 
 

@@ -1,14 +1,13 @@
 """A problem as its users would write it in a peer engine: a few whole-tensor operations, written once."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from softmaxkit.dtypes import Array
 from softmaxkit.operations import OPERATIONS, Op
 from softmaxkit.options import Layout
 from softmaxkit.problem import Arrays
 
-Node = TypeVar("Node")
 Run = Callable[[], Array]  # returns the result, which is `out` if the engine can write there
 
 
@@ -24,7 +23,7 @@ class Recipe(NamedTuple):
     channels: int | None = None
 
 
-class Steps(Protocol[Node]):
+class Steps[Node](Protocol):
     """What an engine supplies. Second operands broadcast, and a result for each row keeps its axis."""
 
     def affine(self, x: Node, factor: float, addend: Node | None) -> Node: ...
@@ -38,7 +37,7 @@ class Steps(Protocol[Node]):
 Engine = Callable[[Recipe, Arrays, int], Run]
 
 
-def compose(recipe: Recipe, engine: Steps[Node], tensors: Mapping[str, Node]) -> Node:
+def compose[Node](recipe: Recipe, engine: Steps[Node], tensors: Mapping[str, Node]) -> Node:
     def affine(x: Node, factor: float, addend: Node | None = None) -> Node:
         return x if factor == 1 and addend is None else engine.affine(x, factor, addend)
 

@@ -15,6 +15,8 @@ Count = tuple[Any, Any]
 
 
 class Configuration(NamedTuple):
+    """Kernels may read only the fields of this and its formula: Triton's copy of a named tuple has no properties."""
+
     formula: Formula
     rows: int  # in a patch, which is what a program loads at once
     steps: int  # along those rows

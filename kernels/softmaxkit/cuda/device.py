@@ -15,7 +15,8 @@ import triton.language as tl
 from softmaxkit.errors import BackendError
 
 Tensor = Any  # a torch.Tensor
-Lanes: TypeAlias = tl.tensor  # a value inside a kernel, or a tuple of them
+# A value inside a kernel, or a tuple of them. Triton reads its parameters' annotations, and knows no `type` alias.
+Lanes: TypeAlias = tl.tensor  # noqa: UP040
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 OLDEST_CAPABILITY = (8, 0)  # Triton's own limit

@@ -13,6 +13,7 @@ from softmaxkit.cuda.access import ADD_TO, BIAS, DY, Patch, Unit, X, compute_typ
 from softmaxkit.cuda.configuration import Configuration, Totals
 from softmaxkit.cuda.device import Lanes, inline
 from softmaxkit.cuda.elementary import INFINITY, LIFT, divide
+from softmaxkit.operations import OPERATIONS
 
 
 class Loaded(NamedTuple):
@@ -32,12 +33,12 @@ def is_precise(fixed: Configuration) -> bool:
 @triton.constexpr_function
 def counts_winners(fixed: Configuration) -> bool:
     """A logarithm's total is 1 + rest. Leaving the winners out of the sum keeps a tiny rest exact."""
-    return bool(fixed.formula.operation.logarithmic and not fixed.formula.backward)
+    return bool(OPERATIONS[fixed.formula.op].logarithmic and not fixed.formula.backward)
 
 
 @triton.constexpr_function
 def nothing_of(fixed: Configuration) -> float:
-    return fixed.formula.operation.nothing
+    return OPERATIONS[fixed.formula.op].nothing
 
 
 @inline

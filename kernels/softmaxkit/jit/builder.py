@@ -7,11 +7,11 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
-Term: TypeAlias = "Value | int | float"
-Place: TypeAlias = "list[str | Place]"  # lines of code, to which more can be added later
+type Term = Value | int | float
+type Place = list[str | Place]  # lines of code, to which more can be added later
 
 
 class Type(NamedTuple):
@@ -38,8 +38,8 @@ class Type(NamedTuple):
 INDEX, POINTER, VOID = Type("i64"), Type("ptr"), Type("void")
 
 
-def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[["Value", Term], "Value"]:
-    def apply(value: "Value", other: Term) -> "Value":
+def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[[Value, Term], Value]:
+    def apply(value: Value, other: Term) -> Value:
         if value.type == POINTER:
             offset = value.code.value(other, INDEX)
             return value.code.emit(POINTER, f"getelementptr i8, {value}, {offset}")
@@ -54,7 +54,7 @@ def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Call
 class Value:
     """A scalar or vector in generated code. Integers are signed, and adding to a pointer counts bytes."""
 
-    def __init__(self, code: "Function", type: Type, name: str) -> None:
+    def __init__(self, code: Function, type: Type, name: str) -> None:
         self.code, self.type, self.name, self.lanes = code, type, name, type.lanes
 
     def __str__(self) -> str:
@@ -80,29 +80,29 @@ class Value:
     equals = _operator("fcmp oeq", "icmp eq")
     differs = _operator("fcmp une", "icmp ne")
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return self.code.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return self ^ -1
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         return intrinsic("fabs", self)
 
-    def like(self, number: float) -> "Value":
+    def like(self, number: float) -> Value:
         return self.code.value(number, self.type)
 
-    def view(self, element: str) -> "Value":
+    def view(self, element: str) -> Value:
         """The same bits as another element type. A vector's lanes change in number to fit."""
         if self.type == POINTER:
             return self._convert("ptrtoint", element)
         target = Type(element, self.lanes * self.type.bits // Type(element).bits)
         return self if target == self.type else self.code.emit(target, f"bitcast {self} to {target}")
 
-    def bits(self) -> "Value":
+    def bits(self) -> Value:
         return self.view(f"i{self.type.bits}")
 
-    def cast(self, element: str, signed: bool = True) -> "Value":
+    def cast(self, element: str, signed: bool = True) -> Value:
         """The same number as another element type. For a float's whole part, use `truncated`."""
         target = Type(element)
         narrows = target.bits < self.type.bits
@@ -112,18 +112,18 @@ class Value:
             return self._convert("sitofp" if signed else "uitofp", element)
         return self._convert("trunc" if narrows else "sext" if signed else "zext", element)
 
-    def truncated(self) -> "Value":
+    def truncated(self) -> Value:
         """A float's whole part, as an index."""
         return self._convert("fptosi", "i64")
 
-    def as_address(self) -> "Value":
+    def as_address(self) -> Value:
         return self._convert("inttoptr", "ptr")
 
-    def _convert(self, instruction: str, element: str) -> "Value":
+    def _convert(self, instruction: str, element: str) -> Value:
         target = Type(element, self.lanes)
         return self if target == self.type else self.code.emit(target, f"{instruction} {self} to {target}")
 
-    def shuffle(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
         """Lanes picked from this vector and then `other`. A lane with index -1 is undefined."""
         if list(indices) == list(range(self.lanes)):
             return self
@@ -131,26 +131,26 @@ class Value:
         text = f"shufflevector {self}, {other or f'{self.type} poison'}, <{len(indices)} x i32> <{picks}>"
         return self.code.emit(Type(self.type.element, len(indices)), text)
 
-    def part(self, start: int, count: int) -> "Value":
+    def part(self, start: int, count: int) -> Value:
         """`count` lanes from `start` on. Those past the end are undefined."""
         return self.shuffle([index if index < self.lanes else -1 for index in range(start, start + count)])
 
-    def any(self) -> "Value":
+    def any(self) -> Value:
         return self.code.call(Type("i1"), f"llvm.vector.reduce.or.{self.type.suffix}", self)
 
-    def lane(self, index: int) -> "Value":
+    def lane(self, index: int) -> Value:
         return self.code.emit(Type(self.type.element), f"extractelement {self}, i32 {index}")
 
-    def splat(self, lanes: int) -> "Value":
+    def splat(self, lanes: int) -> Value:
         return self if self.lanes == lanes else concatenate([self]).shuffle([0] * lanes)
 
-    def load(self, type: Type) -> "Value":
+    def load(self, type: Type) -> Value:
         return self.code.emit(type, f"load {type}, {self}, align 1")
 
-    def store(self, value: "Value") -> None:
+    def store(self, value: Value) -> None:
         self.code.statement(f"store {value}, {self}, align 1")
 
-    def stream(self, value: "Value") -> None:
+    def stream(self, value: Value) -> None:
         """Store past the cache. The address must be aligned to the vector's size, or to 64 bytes."""
         alignment = min(64, value.lanes * value.type.bits // 8)
         self.code.statement(f"store {value}, {self}, align {alignment}, !nontemporal !0")

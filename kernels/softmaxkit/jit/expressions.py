@@ -5,14 +5,13 @@ generated code (`sweeps`) and NumPy (`interpreter`). Every number is an f64, or 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from softmaxkit.dtypes import F32, F64, Array, DType
 
 PER_ENTRY: dict[str, DType] = {"each": F32, "wide": F64}  # kinds of term that are kept for every entry
-Form = TypeVar("Form")
 Numbers = Any  # an array or a generated vector, with arithmetic, abs, ordering, & | and ~; or a Python float
 
 
@@ -30,7 +29,7 @@ class Term(NamedTuple):
     value: Numbers
 
 
-class Entries(ABC, Generic[Form]):
+class Entries[Form](ABC):
     """What an expression sees. `form` is a hashable value that may choose between branches."""
 
     def __init__(self, form: Form) -> None:

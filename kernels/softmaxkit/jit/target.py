@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from softmaxkit import system
+from softmaxkit import imports, system
 from softmaxkit.errors import BackendError
 from softmaxkit.jit import disk_cache
 
@@ -83,7 +83,7 @@ def current() -> Target:
 
 def _probe(cpu: str) -> bytes:
     """LLVM doesn't list a CPU's features, and aborts on a name it doesn't know: compile in a child."""
-    with system.no_fork:
+    with imports.guarded():
         import subprocess
 
     child = subprocess.run([sys.executable, "-c", _PROBE_PROGRAM, cpu, _PROBE], capture_output=True, text=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from softmaxkit.errors import BackendError
+from softmaxkit import imports
 
 
 def capture() -> Any:
@@ -10,8 +10,4 @@ def capture() -> Any:
 
     Afterwards, `.save(path, **inputs)` writes them for `softmaxkit audit --against`.
     """
-    try:
-        from softmaxkit.models.capturing import Capture
-    except ImportError as error:
-        raise BackendError(f"capture needs PyTorch ({error}): pip install torch") from error
-    return Capture()
+    return imports.load_extra("softmaxkit.models.capturing", "torch", "capture").Capture()

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from softmaxkit import backends
+from softmaxkit import backends, telemetry
 from softmaxkit.children import Child
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import BackendError, SoftmaxkitError
@@ -42,8 +42,7 @@ def _gist(message: str) -> str:
 
 
 def _onnxruntime(graph: Graph, feeds: Feeds, names: list[str], threads: int | None) -> Ran:
-    import onnxruntime
-
+    onnxruntime = telemetry.import_onnxruntime()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level, settings.enable_cpu_mem_arena = threads or 0, 4, False
     settings.add_session_config_entry(

@@ -19,7 +19,7 @@ class Site(NamedTuple):
     node: Node
     taps: list[str]
     read: Callable[[Values], Call] | None  # None for an operator that isn't known
-    plain: "Site | None" = None  # its softmax alone, for a block that turns out to be no attention
+    plain: Site | None = None  # its softmax alone, for a block that turns out to be no attention
 
 
 def holds_softmax(node: Node) -> bool:

@@ -36,7 +36,7 @@ class Extent(NamedTuple):
         numbers = [lane // self.rows if self.live_steps else lane % self.rows for lane in range(self.lanes)]
         return live.code.vector(numbers, "i32") < live.cast("i32")
 
-    def spread(self, value: Value, stored: "Extent") -> Value:
+    def spread(self, value: Value, stored: Extent) -> Value:
         """A value with one step or one row, repeated to fill this extent."""
         pairs = ((step, row) for step in range(self.steps) for row in range(self.rows))
         return value.shuffle([step % stored.steps * stored.rows + row % stored.rows for step, row in pairs])

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import cached_property, reduce
 
 from softmaxkit.jit import conversions
 from softmaxkit.jit.axes import ramp_name
@@ -11,7 +11,6 @@ from softmaxkit.jit.reductions import Named
 from softmaxkit.native.access import Access, Extent
 from softmaxkit.native.context import Context, Cursor, Turn
 from softmaxkit.native.formulas import STASH_LAYERS, UNUSUAL
-from softmaxkit.system import cached_property
 
 PADDING = ramp_name("padding")
 

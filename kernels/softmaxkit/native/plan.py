@@ -209,7 +209,7 @@ class Planner:
             direct = not (formula.takes_logits or evicts)
         else:
             direct = self.pattern == "rows" and step == self.interleaved * x.dtype.itemsize
-        direct = direct and x.dtype in dtypes.OUTPUTS.values()
+        direct = direct and x.dtype.isnative and dtypes.name_of(x.dtype) in dtypes.OUTPUTS
         if not formula.takes_logits:
             return () if direct else ("y", "dy")
         cheap = direct and not formula.saturates and "mask" not in self.strides

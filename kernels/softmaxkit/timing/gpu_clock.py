@@ -3,11 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Returned = TypeVar("Returned")
 
 CALLS = 10  # in a round
 EVICTING_BYTES = 256 << 20  # several times the L2 cache of an H100 or H200
@@ -34,7 +32,7 @@ class Clock:
         return start, end
 
 
-def waited_for(work: Callable[[], Returned]) -> tuple[Returned, float]:
+def waited_for[Returned](work: Callable[[], Returned]) -> tuple[Returned, float]:
     """What `work` returns, and the seconds until both host and device have finished it."""
     torch.cuda.synchronize()
     start = time.perf_counter()

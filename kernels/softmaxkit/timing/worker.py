@@ -45,7 +45,6 @@ class Worker:
 
 
 def version(engine: str, threads: int) -> str:
-    system.end_with_parent()
     system.keep_to_cores(threads)
     return backends.load("native" if engine == forms.COPY else engine).version()
 

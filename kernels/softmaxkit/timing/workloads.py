@@ -31,7 +31,7 @@ class Workload(NamedTuple):
         stated = {name: value for name, value in self.options.stated().items() if name not in ("op", "axis")}
         return stated | {name: array for name, array in self.inputs.items() if name in calls.TENSORS}
 
-    def as_backward(self, seed: int = 0) -> "Workload":
+    def as_backward(self, seed: int = 0) -> Workload:
         """With a random gradient and, unless the pass starts from logits, x replaced by its output."""
         x, operation = self.inputs["x"], self.options.operation
         shape = Geometry(self.options, x.shape).result_shape if operation.per_row else x.shape

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxkit import dtypes
-from softmaxkit.dtypes import BF16, F16, F32, F64, Array, DType
+from softmaxkit.dtypes import F32, F64, Array, DType
 from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.quantised import Coding, Decoded
 from softmaxkit.sources import Source
 
-NARROW = (*(dtypes.BY_NAME[name] for name in ("f8e5m2", "f8e4m3")), BF16, F16, F32)
+NARROW = ("f8e5m2", "f8e4m3", "bf16", "f16", "f32")
 LEVELS = (*(1 << bits for bits in range(17)), *((1 << bits) - 1 for bits in (4, 7, 8, 15, 16)))
 CODE_STEPS = {1: 1.505, 2: 3.0}  # by the bytes of a code: one step from the rounded value, and more for a table of exp
 MOST_VALUES = 256  # different ones, that a grid is tried on
@@ -30,10 +30,10 @@ class Precision(NamedTuple):
     dtype: DType | None = None  # None for steps and printed digits
     coding: Coding | None = None  # of a quantised tensor
 
-    def coarser(self, other: "Precision") -> "Precision":
+    def coarser(self, other: Precision) -> Precision:
         """The worse of the two in every respect, under the name of the one with the larger steps near 1."""
         named = max(self, other, key=lambda one: one.eps + one.floor)
-        eps, floor, normal = map(max, self[1:4], other[1:4])
+        eps, floor, normal = map(max, self[1:4], other[1:4], strict=False)
         return named._replace(eps=eps, floor=floor, smallest_normal=normal, largest=min(self.largest, other.largest))
 
     @property
@@ -106,7 +106,7 @@ def _spacing(sizes: Array, precision: Precision) -> Array:
 
 
 def _floats(sizes: Array) -> Iterator[tuple[Precision, Array]]:
-    for dtype in NARROW:
+    for dtype in map(dtypes.FLOATS.__getitem__, NARROW):
         if (sizes.astype(dtype).astype(F64) == sizes).all():
             yield precision_of(dtype), _spacing(sizes, precision_of(dtype))
 

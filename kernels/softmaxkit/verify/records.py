@@ -218,7 +218,7 @@ class Difference(Comparison):
     transpose: Shape | None = None  # the order of b's axes that gives it a's shape
     accept_with: dict[str, float] = field(default_factory=dict)  # a limit on KL that would suit
     # Of two dicts:
-    tensors: dict[str, "Difference"] = field(default_factory=dict, repr=False)
+    tensors: dict[str, Difference] = field(default_factory=dict, repr=False)
     first_divergence: str | None = None
     only_in_a: tuple[str, ...] = ()
     only_in_b: tuple[str, ...] = ()

@@ -66,7 +66,7 @@ def _ordinary_rows(context: Context, turn: Turn) -> Value:
     return count.get()
 
 
-def _do_whole(spans: list["Span"]) -> None:
+def _do_whole(spans: list[Span]) -> None:
     """Ordinary spans of one length."""
     code, first = spans[0].code, spans[0]
     with code.loop(0, first.stop, first.wide) as step:
@@ -79,7 +79,7 @@ def _do_whole(spans: list["Span"]) -> None:
         span.record()
 
 
-def _do_together(spans: list["Span"]) -> Value:
+def _do_together(spans: list[Span]) -> Value:
     """Do the wide patches that all spans have, if their rows are ordinary. Returns how many steps that is."""
     ordinary = reduce(operator.and_, (span.values.are_ordinary() for span in spans))
     wide = select(ordinary, reduce(minimum, (span.stop - span.start for span in spans)), 0)

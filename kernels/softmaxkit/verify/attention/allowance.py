@@ -23,7 +23,7 @@ class Values(NamedTuple):
     totals: Array  # over the keys in use, of `squares` and then the logarithm of the key's length
 
     @classmethod
-    def of(cls, v: Array, lengths: Array, used: Array | bool = True) -> "Values":
+    def of(cls, v: Array, lengths: Array, used: Array | bool = True) -> Values:
         """`used` marks the keys that any query keeps. What the others hold must not count."""
         v, lengths = (v, lengths) if used is True else (np.where(used, v, 0.0), np.where(used, lengths, 1.0))
         highest = np.maximum(v.max(), -v.min())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from softmaxkit import dtypes, system
+from softmaxkit import dtypes, imports
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
 from softmaxkit.placement import PlacementError
@@ -96,7 +96,7 @@ class AttentionCheck(Check):
         return min(map(holding, self.walk.heads), key=lambda held: held.eps)
 
     def _habit(self, walked: Walked, run: Run) -> Accepted | None:
-        with system.no_fork:  # a pass needs none of these
+        with imports.guarded():  # a pass needs none of these
             from softmaxkit.verify.attention import habits
 
         narrow = self._narrow_input()
@@ -106,7 +106,7 @@ class AttentionCheck(Check):
         return None
 
     def _diagnosis(self, base: Walk, walked: Walked, grid: Precision | None) -> Diagnosis:
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.verify.attention import diagnosing
 
         assert isinstance(base, AttentionWalk)
@@ -131,7 +131,7 @@ class AttentionCheck(Check):
 
     def _of_lse(self, verdict: Verdict, walked: Walked) -> Verdict:
         """The output is right, and the log-sum-exp is not."""
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.verify.attention import diagnosing
 
         assert self.walk.lse is not None

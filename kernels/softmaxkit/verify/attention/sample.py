@@ -5,12 +5,12 @@ A replay gives probabilities. They are multiplied by the values, and that is com
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
 from softmaxkit.dtypes import F32, F64, Array
-from softmaxkit.system import cached_property
 from softmaxkit.verify.attention.walk import AttentionWalk, shares_within
 from softmaxkit.verify.diagnosis.causes import fitting
 from softmaxkit.verify.diagnosis.causes.sample import Origin, Sample, log_sum
@@ -51,13 +51,13 @@ class AttentionSample(Sample):
     stated: Array  # the right probabilities, before any replay
     mixers: Array  # a `Mixer` for each row
 
-    def part(self, rows: Array | slice, entries: Array | slice = slice(None)) -> "AttentionSample":
+    def part(self, rows: Array | slice, entries: Array | slice = slice(None)) -> AttentionSample:
         part = super().part(rows)
         assert isinstance(part, AttentionSample)
         own = {name: getattr(self, name)[rows] for name in ("output", "allowed", "stated", "mixers")}
         return replace(part, **own)
 
-    def thinned(self, count: int) -> "AttentionSample":
+    def thinned(self, count: int) -> AttentionSample:
         return self.part(slice(max(2, count // self.length)))
 
     def mixed(self, weights: Array) -> Array:

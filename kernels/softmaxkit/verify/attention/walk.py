@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from softmaxkit.dtypes import F64, Array
 from softmaxkit.jit.expressions import Entries, Term
 from softmaxkit.sources import Region, Source, read_under, shape_of
 from softmaxkit.streaming import Limits, Progress, unwatched
-from softmaxkit.system import cached_property
 from softmaxkit.verify.attention.allowance import Bound, Sums
 from softmaxkit.verify.attention.attending import MOST_KEYS, Attending, Held, unit_of
 from softmaxkit.verify.attention.heads import Heads, pieces, rows_of
@@ -87,7 +86,7 @@ class AttentionWalk(Walk):
 
     def run(
         self, limits: Limits, progress: Progress = unwatched, with_maps: bool = False, independent: bool = False
-    ) -> "AttentionWalked":
+    ) -> AttentionWalked:
         shape, numbers = self.observed.shape, self.judge.numbers
         threads = max(1, min(limits.threads or system.usable_cores(), limits.budget // THREAD_BYTES))
         tile, compiled = (*unit_of(self.heads), shape[3]), math.prod(shape) > 16 * MOST_INTERPRETED

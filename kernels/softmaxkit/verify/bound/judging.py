@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,6 @@ from softmaxkit.verify.comparing.slabs import Grid, Readers, Rows, Slab, Tile
 from softmaxkit.verify.precision import precision_of
 from softmaxkit.verify.tolerance import Tolerance
 
-Outcome = TypeVar("Outcome")
 LEAST_MASS = 1e-20  # a row of entries that are each within f32's floor of 0 sums to less
 
 
@@ -65,7 +64,9 @@ class Judge:
         """The slab that holds a surveyed slab's results: itself, or one with a single entry in each row."""
         return slab.collapsed() if self.problem.per_row else slab
 
-    def rule(self, slab: Slab, form: BoundForm, look: Callable[[Tile, Rows], Outcome]) -> tuple[Ruling, list[Outcome]]:
+    def rule[Outcome](
+        self, slab: Slab, form: BoundForm, look: Callable[[Tile, Rows], Outcome]
+    ) -> tuple[Ruling, list[Outcome]]:
         """Sweep a slab that has been surveyed. `look` sees each tile with its entries' shares."""
         seen = slab.visit(measure, form, look, shares.clearly_pass if self.screens and not form.takes_uniform else None)
         rows = slab.rows

@@ -21,7 +21,7 @@ class Factors(NamedTuple):
     temperature: Numbers
 
     @classmethod
-    def of(cls, options: Options, dtype: DType, rounding: str) -> "Factors":
+    def of(cls, options: Options, dtype: DType, rounding: str) -> Factors:
         wide = np.promote_types(F32, dtype).type
 
         def factor(value: float) -> Numbers:

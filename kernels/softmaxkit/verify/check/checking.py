@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from softmaxkit import dtypes, system
+from softmaxkit import dtypes, imports
 from softmaxkit.binding import Geometry, bind
 from softmaxkit.errors import InputError
 from softmaxkit.options import Options
@@ -84,19 +84,19 @@ class Check:
         return reproduce(self.walk, failing_rows)
 
     def _habit(self, walked: Walked, run: Run) -> Accepted | None:
-        with system.no_fork:  # a pass needs none of these
+        with imports.guarded():  # a pass needs none of these
             from softmaxkit.verify.check import habits
 
         return habits.replayed(walked, run, self._narrow_input())
 
     def _last_habit(self, base: Walk, walked: Walked, run: Run) -> Accepted | None:
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.verify.check import habits
 
         return habits.fitted(base, walked, run, self._narrow_input())
 
     def _diagnosis(self, base: Walk, walked: Walked, grid: Precision | None) -> Diagnosis:
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.verify.diagnosis.diagnosing import diagnose
 
         return diagnose(self._evidence(base, walked, grid))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from softmaxkit.options import Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import Region, Shape, Source
 from softmaxkit.streaming import Limits, Progress, Result, part_of, unwatched
-from softmaxkit.system import cached_property
 from softmaxkit.verify.bound.judging import Judge, Ruling
 from softmaxkit.verify.comparing import views
 from softmaxkit.verify.comparing.slabs import MOST_INTERPRETED, Grid, Readers, Slab, working_bytes
@@ -30,7 +29,7 @@ ADJUSTING_BYTES = 40  # for each entry
 
 @dataclass(frozen=True)
 class Walked:
-    walk: "Walk"
+    walk: Walk
     tally: Tally
     witnesses: Witnesses
 

@@ -22,7 +22,10 @@ def boxes(shape: Shape, entries: int = BOX_ENTRIES) -> list[Region]:
     chosen = spread(math.prod(counts), BOXES * entries / math.prod(shape))
     corners = np.transpose(np.unravel_index(chosen, counts)) * box
     ends = np.minimum(corners + box, shape)
-    return [tuple(map(slice, corner, end)) for corner, end in zip(corners.tolist(), ends.tolist(), strict=True)]
+    return [
+        tuple(map(slice, corner, end, strict=False))
+        for corner, end in zip(corners.tolist(), ends.tolist(), strict=True)
+    ]
 
 
 def _box(shape: Shape, entries: int) -> Shape:

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from softmaxkit import dtypes, system, tiles
+from softmaxkit import dtypes, imports, tiles
 from softmaxkit.dtypes import Array
 from softmaxkit.jit import interpreter
 from softmaxkit.jit.expressions import PER_ENTRY, Expression, Room, fresh_room
 from softmaxkit.sources import Region, Shape, Source, broadcast_region, read_under, shape_of
 from softmaxkit.streaming import Progress, unwatched
-from softmaxkit.system import cached_property
 
-Outcome = TypeVar("Outcome")
 Rows = dict[str, Array]  # flat, one f64 for each row of a slab
 Readers = Mapping[str, Callable[[Region], Array]]  # by operand; what they return broadcasts to the region
 
@@ -42,16 +41,16 @@ class Grid(NamedTuple):
     def row_shape(self) -> Shape:
         return tuple(1 if axis in self.axes else length for axis, length in enumerate(self.shape))
 
-    def collapsed(self) -> "Grid":
+    def collapsed(self) -> Grid:
         """Of one value for each row."""
         tile = tuple(1 if axis in self.axes else length for axis, length in enumerate(self.tile))
         return self._replace(shape=self.row_shape, tile=tile)
 
-    def walk(
+    def walk[Outcome](
         self,
         readers: Readers,
         numbers: Mapping[str, float],
-        work: Callable[["Slab"], Outcome],
+        work: Callable[[Slab], Outcome],
         progress: Progress = unwatched,
     ) -> Iterator[Outcome]:
         """`work` on each slab. Threads share out the slabs or, if those are few, each slab's tiles."""
@@ -91,7 +90,7 @@ class Tile:
     def _compact(self, values: Array) -> Array:
         if values.flags.c_contiguous or not self.grid.compiled:
             return np.ascontiguousarray(values, dtypes.in_native_order(values.dtype))
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.jit import copying  # LLVM is slow to import, and small tensors need none
 
         compact = np.empty(values.shape, dtypes.in_native_order(values.dtype))
@@ -143,7 +142,7 @@ class Slab:
         whole = all(grid.tile[axis] >= grid.shape[axis] for axis in grid.axes)
         self._held = Tile(grid, region, readers) if whole else None
 
-    def collapsed(self) -> "Slab":
+    def collapsed(self) -> Slab:
         """The same rows, and what is known of them, with one entry each."""
         grid = self.grid.collapsed()
         slab = Slab(grid, broadcast_region(self.region, grid.shape), self.readers, self.numbers, 1)
@@ -162,7 +161,7 @@ class Slab:
     def sweep(self, expression: Expression, form: Hashable, narrow: bool = False) -> None:
         self.visit(expression, form, lambda tile, terms: None, (lambda terms: True) if narrow else None)
 
-    def visit(
+    def visit[Outcome](
         self,
         expression: Expression,
         form: Hashable,
@@ -238,7 +237,7 @@ def evaluate(
     """One sweep over compact operands, by generated code or by NumPy."""
     if not compiled:
         return interpreter.evaluate(expression, form, shape, operands, rows, numbers)
-    with system.no_fork:
+    with imports.guarded():
         from softmaxkit.jit import sweeps  # LLVM is slow to import, and small tensors need none
 
     signature = interpreter.signature_of(expression, form)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from softmaxkit.layouts import blocking_of
 from softmaxkit.operations import OPERATIONS
 from softmaxkit.options import Options
 from softmaxkit.sources import InMemory, everything
-from softmaxkit.system import cached_property
 from softmaxkit.values import require_choice
 from softmaxkit.verify.attention.checking import KEYWORDS, scaled
 from softmaxkit.verify.attention.heads import Heads

@@ -35,7 +35,7 @@ class Failure(NamedTuple):
     where: tuple[Positions, ...]
 
     @classmethod
-    def of(cls, tally: Tally, witnesses: Witnesses) -> "Failure":
+    def of(cls, tally: Tally, witnesses: Witnesses) -> Failure:
         assert witnesses.first_failing is not None
         return cls(
             witnesses.failing,

@@ -33,7 +33,7 @@ class Misfit(NamedTuple):
     mass: float  # rows that don't sum to 1
 
     @classmethod
-    def of(cls, sample: Sample) -> "Misfit":
+    def of(cls, sample: Sample) -> Misfit:
         if not sample.origin.shows_entries:
             errors = np.abs(fitting.misfit_of(sample)(sample.right))
             return cls(0.0, 0.0, float(np.log1p(np.maximum(errors - 1, 0)).mean()), 0.0)
@@ -50,7 +50,7 @@ class Misfit(NamedTuple):
         unsummed = 0.0 if sample.backward else float((~(abs(np.exp(sample.log_seen).sum(1) - 1) < 0.02)).mean())
         return cls(float(support.mean()), proportions, values, unsummed)
 
-    def gains(self, before: "Misfit") -> list[float]:
+    def gains(self, before: Misfit) -> list[float]:
         return [
             (old - new) / max(old, new, 1e-9) * (max(old, new) > least)
             for old, new, least in zip(before, self, NEGLIGIBLE, strict=True)

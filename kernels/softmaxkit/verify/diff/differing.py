@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softmaxkit import dtypes, system, tiles
+from softmaxkit import dtypes, imports, system, tiles
 from softmaxkit.binding import reduced_axes
 from softmaxkit.dtypes import Array
 from softmaxkit.errors import EmptyError, InputError
@@ -74,7 +74,7 @@ def _at_found_precision(
     b: Source,
     rule: Rule,
     stated: dict[str, Precision | None],
-    diff: Callable[[Source, Source, Precision], "_Diff"],
+    diff: Callable[[Source, Source, Precision], _Diff],
     progress: Progress,
     with_maps: bool,
 ) -> Difference:
@@ -121,7 +121,7 @@ class _Slope(NamedTuple):
     share: float  # of its allowance
 
     @classmethod
-    def of(cls, sums: Array, most: float) -> "_Slope | None":
+    def of(cls, sums: Array, most: float) -> _Slope | None:
         lean, lean_squared, weight = sums.tolist()
         if not (weight and most):
             return None
@@ -205,7 +205,7 @@ class _Diff:
         self, tally: Tally, witnesses: Witnesses, errors: Errors, slope: _Slope | None
     ) -> tuple[Pattern | None, Plot | None]:
         if errors.failing_rows:
-            with system.no_fork:
+            with imports.guarded():
                 from softmaxkit.verify.diff import looks  # a pass needs none of it
 
             return looks.pattern_of(

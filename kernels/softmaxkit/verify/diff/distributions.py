@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from softmaxkit import dtypes, placement, system
+from softmaxkit import dtypes, imports, placement
 from softmaxkit.dtypes import F64, Array
 from softmaxkit.errors import InputError
 from softmaxkit.sources import Shape, Source, reshaped
@@ -67,7 +67,7 @@ class Gathered:
 
     def _losses(self, targets: Array, firsts: Array, rows: dict[str, Array]) -> dict[str, Array]:
         """Minus the log-probability of each row's target. Rows with a negative target are left out."""
-        with system.no_fork:
+        with imports.guarded():
             from softmaxkit.verify.diagnosis.causes.reading import gather
 
         (axis,), used = self.grid.axes, targets >= 0

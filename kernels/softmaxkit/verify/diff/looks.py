@@ -73,6 +73,6 @@ def _shuffled(a: Source, b: Source, shape: Shape, rtol: float) -> str | None:
     if math.prod(shape) > 64 * ENTRIES:
         return None
     expected, observed = (
-        source.read(tuple(map(slice, [0] * len(shape), shape))).astype(F64).ravel() for source in (a, b)
+        source.read(tuple(map(slice, [0] * len(shape), shape, strict=False))).astype(F64).ravel() for source in (a, b)
     )
     return "B holds A's values in other places" if moves.holds_the_same(expected, observed, rtol) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,6 @@ from softmaxkit.operations import Op
 from softmaxkit.options import Options
 from softmaxkit.problem import Problem
 from softmaxkit.sources import InMemory, Source
-from softmaxkit.system import cached_property
 from softmaxkit.verify.bound.judging import Judge, judge
 from softmaxkit.verify.diagnosis.causes.reading import Indices
 from softmaxkit.verify.diagnosis.evidence import Evidence
@@ -31,7 +31,7 @@ class Effort:
     def __init__(self, entries: int = 400_000) -> None:
         self.left, self.is_fresh = entries, True
 
-    def affords(self, sample: "Sample", times: int = 1) -> bool:
+    def affords(self, sample: Sample, times: int = 1) -> bool:
         """One attempt is always made."""
         whole = 0 if sample.whole_logits is None else sample.whole_logits.size // 32
         cost = times * (OVERHEAD + whole + sample.observed.size * (3 if sample.backward and sample.takes_logits else 2))
@@ -50,7 +50,7 @@ class Origin:
     effort: Effort = field(default_factory=Effort)
     shows_entries: ClassVar[bool] = True  # the probabilities themselves were observed
 
-    def completed(self, sample: "Sample") -> "Sample":
+    def completed(self, sample: Sample) -> Sample:
         """Rows that have just been read."""
         return sample
 
@@ -81,29 +81,29 @@ class Sample:
     undone: Array | None = None  # what the other fault adds to each result or, for a softmax, to its logarithm
     loose: bool = False  # a replay is wanted even if it only comes nearer
 
-    def changed(self, **options: Any) -> "Sample":
+    def changed(self, **options: Any) -> Sample:
         return replace(self, options=replace(self.options, **options))
 
-    def given(self, **inputs: Array | None) -> "Sample":
+    def given(self, **inputs: Array | None) -> Sample:
         """With other inputs. None removes one."""
         merged = {**self.inputs, **inputs}
         return replace(self, inputs={name: array for name, array in merged.items() if array is not None})
 
-    def keeping(self, **keeps: Array | None) -> "Sample":
+    def keeping(self, **keeps: Array | None) -> Sample:
         """With other reasons to drop entries. None removes one."""
         merged = {name: kept for name, kept in {**self.keeps, **keeps}.items() if kept is not None}
         mask = np.logical_and.reduce(list(merged.values())) if merged else None
         return replace(self, keeps=merged).given(mask=mask)
 
-    def with_logits(self, z: Array) -> "Sample":
+    def with_logits(self, z: Array) -> Sample:
         """The forward problem whose final logits are `z`, with nothing dropped."""
         return replace(self.changed(**PLAIN), keeps={}).given(x=z, bias=None, mask=None)
 
-    def with_term(self, logit: Array | float) -> "Sample":
+    def with_term(self, logit: Array | float) -> Sample:
         """With exp(logit) added to each row's sum."""
         return self.given(sinks=np.logaddexp(self.sinks, logit))
 
-    def part(self, rows: Array | slice, entries: Array | slice = slice(None)) -> "Sample":
+    def part(self, rows: Array | slice, entries: Array | slice = slice(None)) -> Sample:
         def cut(array: Array) -> Array:
             return array[rows][:, entries] if array.shape[1] > 1 else array[rows]
 
@@ -120,20 +120,20 @@ class Sample:
             undone=None if self.undone is None else cut(self.undone),
         )
 
-    def thinned(self, count: int) -> "Sample":
+    def thinned(self, count: int) -> Sample:
         """About so many entries, each row's peak among them. Their sums are then unknown."""
         step = -(-self.observed.size // count)
         entries = np.union1d(np.arange(0, len(self.columns), step | 1), self.log_y.argmax(1))
         return replace(self.part(slice(None), entries), open_ended=True)
 
-    def reassessed(self) -> "Sample":
+    def reassessed(self) -> Sample:
         """With the rows that fail now, after a change."""
         failing, evidence = np.asarray((self.shares > 1).any(1)), self.origin.evidence
         first = tuple(min(self.firsts[failing].tolist(), default=evidence.failure.first_failing_row))
         evidence = replace(evidence, failure=evidence.failure._replace(first_failing_row=first, where=()))
         return replace(self, failing=failing, origin=replace(self.origin, evidence=evidence))
 
-    def less(self, result: Array) -> "Sample":
+    def less(self, result: Array) -> Sample:
         """With a fault taken out of the observed values, that would have given `result` by itself."""
         change = result - self.right if self.adds_errors else np.log(result / self.right)
         alike = (result == self.right) | (np.isnan(result) & np.isnan(self.right))

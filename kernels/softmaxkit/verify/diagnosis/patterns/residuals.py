@@ -58,7 +58,7 @@ class Residuals(NamedTuple):
     nothing: float  # what a dropped entry holds
     by_position: tuple[Array, ...] = ()  # what else differs from position to position, such as a bias
 
-    def near_the_errors(self, count: int) -> "Residuals":
+    def near_the_errors(self, count: int) -> Residuals:
         """At most so many neighbouring entries of each row."""
         start = int(np.clip(self.wrong.any(0).argmax() - count // 4, 0, max(0, len(self.columns) - count)))
 

@@ -1,0 +1,85 @@
+"""Imports that happen on first use: safe beside a fork, and with a clear error where an extra is missing."""
+
+import importlib
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from softmaxkit.errors import BackendError
+from softmaxkit.system import no_fork
+
+# The packages whose code runs outside `guarded`, in every call.
+CORE_PACKAGES = ("softmaxkit", "numpy", "llvmlite", "ml_dtypes")
+# These engines publish no wheel for Python 3.15 yet.
+NEED_PYTHON_314 = {"onnxruntime": "ONNX Runtime", "xnnpack": "LiteRT"}
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Wrap an import statement in this, so that it has finished before another thread can fork.
+
+    A forked child inherits the lock of a module that was being imported, but not the thread that would release it.
+    """
+    with no_fork:
+        known = len(sys.modules)
+        yield
+        if len(sys.modules) != known:
+            _finish_lazy_imports()
+
+
+def load(name: str) -> Any:
+    """Import the module `name` under `guarded`, and return it."""
+    with guarded():
+        return importlib.import_module(name)
+
+
+def load_extra(name: str, extra: str, purpose: str) -> Any:
+    """Import a module that needs one of our extras, or raise a BackendError that says how to install it.
+
+    Args:
+        name: The module.
+        extra: The extra that provides what it imports.
+        purpose: What the user asked for, as the subject of the error's sentence.
+    """
+    try:
+        return load(name)
+    except ImportError as error:
+        raise BackendError(f"{purpose} needs the {extra} extra ({error}): {install_advice(extra)}") from error
+
+
+def install_advice(extra: str) -> str:
+    """Return what to do to get an extra. The project isn't on PyPI, so it is installed from its clone."""
+    advice = f"run pip install '.[{extra}]' in softmaxkit's folder"
+    if sys.version_info >= (3, 15) and extra in NEED_PYTHON_314:
+        return f"{NEED_PYTHON_314[extra]} has no build for Python 3.15 yet, so use Python 3.14 and {advice}"
+    return advice
+
+
+def _finish_lazy_imports() -> None:
+    """Under `-X lazy_imports=all`, a module's own imports would otherwise run later, at any time and unguarded.
+
+    Finishing them also makes a missing engine fail here, where the error is explained.
+    """
+    if sys.version_info < (3, 15) or sys.get_lazy_imports() != "all":
+        return
+    while names := [name for name in list(sys.modules) if name.startswith(CORE_PACKAGES) and name not in _finished]:
+        for name in names:
+            _finished.add(name)
+            try:
+                _resolve(sys.modules[name])
+            except ImportError:
+                # Python forgets a module whose imports fail. Do likewise, so that the next attempt fails too.
+                _finished.discard(name)
+                del sys.modules[name]
+                raise
+
+
+_finished: set[str] = set()
+
+
+def _resolve(module: types.ModuleType) -> None:
+    for name, value in list(vars(module).items()):
+        if sys.version_info >= (3, 15) and isinstance(value, types.LazyImportType):
+            getattr(module, name)
