@@ -1,14 +1,12 @@
 """Fast, accurate softmax, log-softmax and logsumexp, forward and backward, and verdicts on other implementations."""
 
 from softmaxkit import imports
+from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
+from softmaxkit.quantised import Quantised
 
-with imports.guarded():
-    from softmaxkit import api
-    from softmaxkit.errors import BackendError, InputError, SoftmaxkitError
-    from softmaxkit.quantised import Quantised
-
+imports.finish_lazy_imports("numpy")
 __version__ = "0.3.0"
-_KERNELS = {function.__name__: function for function in api.FUNCTIONS.values()}
+_KERNELS = {function.__name__: function for function in imports.load("softmaxkit.api").FUNCTIONS.values()}
 _ON_DEMAND = {
     "capture": "models.api",
     "check": "verify.check.api",

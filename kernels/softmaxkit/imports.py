@@ -10,8 +10,6 @@ from typing import Any
 from softmaxkit.errors import BackendError
 from softmaxkit.system import no_fork
 
-# The packages whose code runs outside `guarded`, in every call.
-CORE_PACKAGES = ("softmaxkit", "numpy", "llvmlite", "ml_dtypes")
 # These engines publish no wheel for Python 3.15 yet.
 NEED_PYTHON_314 = {"onnxruntime": "ONNX Runtime", "xnnpack": "LiteRT"}
 
@@ -22,11 +20,8 @@ def guarded() -> Iterator[None]:
 
     A forked child inherits the lock of a module that was being imported, but not the thread that would release it.
     """
-    with no_fork:
-        known = len(sys.modules)
+    with no_fork, _eagerly():
         yield
-        if len(sys.modules) != known:
-            _finish_lazy_imports()
 
 
 def load(name: str) -> Any:
@@ -57,29 +52,27 @@ def install_advice(extra: str) -> str:
     return advice
 
 
-def _finish_lazy_imports() -> None:
-    """Under `-X lazy_imports=all`, a module's own imports would otherwise run later, at any time and unguarded.
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Suspend `-X lazy_imports=all`, under which a module's own imports would run later, at any time and unguarded.
 
-    Finishing them also makes a missing engine fail here, where the error is explained.
+    A missing engine then also fails at its import, where the error is explained.
     """
-    if sys.version_info < (3, 15) or sys.get_lazy_imports() != "all":
-        return
-    while names := [name for name in list(sys.modules) if name.startswith(CORE_PACKAGES) and name not in _finished]:
-        for name in names:
-            _finished.add(name)
-            try:
-                _resolve(sys.modules[name])
-            except ImportError:
-                # Python forgets a module whose imports fail. Do likewise, so that the next attempt fails too.
-                _finished.discard(name)
-                del sys.modules[name]
-                raise
+    if sys.version_info >= (3, 15) and sys.get_lazy_imports() == "all":
+        sys.set_lazy_imports("normal")
+        try:
+            yield
+        finally:
+            sys.set_lazy_imports("all")
+    else:
+        yield
 
 
-_finished: set[str] = set()
-
-
-def _resolve(module: types.ModuleType) -> None:
-    for name, value in list(vars(module).items()):
-        if sys.version_info >= (3, 15) and isinstance(value, types.LazyImportType):
-            getattr(module, name)
+def finish_lazy_imports(package: str) -> None:
+    """Run the imports that a package has put off, if the program imported it lazily before it imported us."""
+    if sys.version_info >= (3, 15) and sys.get_lazy_imports() == "all":
+        with guarded():
+            for module in [one for name, one in list(sys.modules.items()) if name.partition(".")[0] == package]:
+                for name, value in list(vars(module).items()):
+                    if isinstance(value, types.LazyImportType):
+                        getattr(module, name)

@@ -20,7 +20,7 @@ from support.sampling import mostly_long
 SMALL = ("--op", "softmax", "--dtype", "f32", "--feature", "mask")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a kit")
     assert parse(["cases", str(folder)]).execute()["status"] == "ok"

@@ -77,7 +77,7 @@ def test_shapes_that_do_not_fit_name_the_file_the_axis_and_the_flag(command):
     assert "q.npy: q has shape [2, 40, 64]" in (err := command("check-attention", *FILES).err) and "--heads" in err
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("attention")
     assert parse(["cases", str(folder), "--op", "attention", "--dtype", "bf16,f32"]).execute()["status"] == "ok"

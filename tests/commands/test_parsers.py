@@ -37,7 +37,7 @@ def as_npz(array):
 WRITERS = {".npy": as_npy, ".npz": as_npz, ".safetensors": lambda array: save({"x": array})}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("parsers")
 

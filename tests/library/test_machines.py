@@ -50,7 +50,7 @@ wanted, forked, unguarded = threading.Event(), threading.Event(), []
 
 class Watch:
     def find_spec(self, name, *_):
-        if not sk.system.no_fork._is_owned():
+        if threading.current_thread() is first and not sk.system.no_fork._is_owned():
             unguarded.append(name)
         if name == "softmaxkit.verify.bound.judging":
             wanted.set()
