@@ -126,7 +126,9 @@ def _check_dtype(operand: Operand, dtype: DType) -> None:
         "numbers": (dtypes.holds_numbers(dtype), "floats, or 32- or 64-bit integers"),
     }[operand.holds]
     if not fits:
-        raise InputError(f"{operand.name} holds {name_of(dtype)}, but must hold {wanted}", operand=operand.name)
+        advice = "; np.load gives bf16 as |V2, which .view(ml_dtypes.bfloat16) restores" * (dtype.str == "|V2")
+        reason = f"{operand.name} holds {name_of(dtype)}, but must hold {wanted}{advice * (not dtypes.is_float(dtype))}"
+        raise InputError(reason, operand=operand.name)
 
 
 def _describe_out(options: Options, operands: Mapping[str, Strided], out: Tensor | None, shape: Shape) -> Strided:

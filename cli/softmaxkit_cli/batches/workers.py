@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ class Workers(NamedTuple):
     def submit(self, task: Task) -> Future[Record]:
         if self.executor:
             with _explaining_loss():
-                return self.executor.submit(Task.execute, task, self.side_by_side)
+                return self.executor.submit(_execute, task, self.side_by_side)
         future: Future[Record] = Future()
         future.set_result(task.execute())
         return future
@@ -40,6 +41,13 @@ class Workers(NamedTuple):
             if isinstance(error := future.exception(), BrokenExecutor | CancelledError):
                 raise error
         return task.failure(f"no worker could finish this job: {error!r}") if error else future.result()
+
+
+def _execute(task: Task, side_by_side: int) -> Record:
+    try:
+        return task.execute(side_by_side)
+    except SystemExit:  # The worker was told to end, but the pool would give it the next task.
+        os._exit(1)
 
 
 @contextmanager
@@ -62,13 +70,16 @@ def local(count: int) -> Iterator[Workers]:
     executor = ProcessPoolExecutor(count, get_context("spawn"), _serve_parent)
     try:
         yield Workers(executor, TASKS_AHEAD * count, count)
+    except KeyboardInterrupt:
+        executor.terminate_workers()  # A job may hang, so it isn't waited for.
+        raise
     finally:
         executor.shutdown(cancel_futures=True)
 
 
 def _serve_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the job removes its temporary files
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

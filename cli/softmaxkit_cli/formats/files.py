@@ -159,7 +159,8 @@ class Files(Workspace):
         start = read_bytes(file, 0, len(LFS_POINTER))
         if start == LFS_POINTER:
             raise CommandError(f"{label} is a Git LFS pointer, not the data; fetch it with git lfs pull")
-        extension = next((known for magic, known in MAGICS.items() if start.startswith(magic)), extension)
+        if READERS.get(extension) != READERS[".pt"] or start.startswith(npy.MAGIC):  # A .pt file is a zip file too.
+            extension = next((known for magic, known in MAGICS.items() if start.startswith(magic)), extension)
         if raw and (extension not in READERS or extension == ".npy") and not start.startswith(npy.MAGIC):
             stored = Stored.of_bytes(label, file, 0, file_size(file))
             return Catalogue("raw", {"": Member.opened_by(lambda: stored)})

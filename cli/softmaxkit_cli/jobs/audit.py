@@ -17,8 +17,10 @@ class AuditJob(AuditSettings):
         candidates = [self.engine] if self.engine else ENGINES
         installed = [name for name in candidates if all(map(importlib.util.find_spec, ("onnx", name)))]
         if not installed:
-            ways = "; or ".join(f"for {name}, {imports.install_advice(name)}" for name in sorted(candidates)[::-1])
-            raise CommandError(f"audit needs an engine to run the model: {ways}")
+            wanted, other = (self.engine, *(name for name in ENGINES if name != self.engine)) if self.engine else ENGINES
+            ways = f"To use {wanted}: {imports.install_advice(wanted)}. To use {other} instead"
+            ways += f", with --backend {other}" * bool(self.engine) + f": {imports.install_advice(other)}"
+            raise CommandError(f"audit needs {self.engine or 'an engine'} to run the model. {ways}")
         if installed[0] != candidates[0]:
             files.note("ONNX Runtime is not installed, so OpenVINO ran the model")
         auditing = imports.load_extra(f"{__package__}.auditing", installed[0], "audit")

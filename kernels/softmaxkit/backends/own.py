@@ -106,7 +106,7 @@ class Own:
         """Return the file's process, which all shapes share. Start another if it has died or the file has changed."""
         path = self.path
         status = path.stat()
-        version = status.st_ino, status.st_size, status.st_mtime_ns
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         with system.no_fork:
             process = _processes.pop(path, None)
             if not (process and process.version == version and process.child.is_usable):
