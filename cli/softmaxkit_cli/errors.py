@@ -17,6 +17,10 @@ class UnreadableError(CommandError):
     """One tensor can't be read, though the others in its file may be."""
 
 
+class AmbiguousTextError(CommandError):
+    """A text can be read in more than one way, and no shape has decided which."""
+
+
 def flag_name(keyword: str) -> str:
     return {"kind": "--as", "from_logits": "--from"}.get(keyword) or "--" + keyword.replace("_", "-")
 

@@ -24,6 +24,7 @@ from softmaxkit.options import NUMBERS, OPTIONS, Options, Unstated
 from softmaxkit.values import python_value
 
 Tensors = dict[str, Tensor]
+UNSCALED = {"scale": 1.0, "softcap": None}
 
 
 def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> Tensor:
@@ -31,11 +32,19 @@ def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> 
     out, given = keywords.get("out"), {"x": x, "dy": dy, **keywords}
     if not torch.compiler.is_compiling():
         _refuse_transforms(given)
-    if out is not None and not torch.compiler.is_compiling():
+    learning = [name for name, value in given.items() if isinstance(value, torch.Tensor) and value.requires_grad]
+    learning = learning if torch.is_grad_enabled() else []
+    if out is not None and learning and not torch.compiler.is_compiling():
         raise InputError("autograd can't record a call with out=; leave it out, or use torch.no_grad()")
+    if "mask" in learning:
+        raise InputError("a mask only keeps or drops, so it has no gradient; pass a learned one as bias=")
+    if out is not None:
+        keywords = {**keywords, "out_dtype": _dtype_of_out(out, keywords.get("out_dtype"))}
+    elif keywords.get("accumulate"):
+        raise InputError("accumulate adds to what out holds", {"out": ...})
     if keywords.get("flatten") and isinstance(axis, Unstated):
         Options(axis=axis, flatten=True)  # refuses it; the text below would hide that the axis wasn't named
-    if learnt := [name for name in NUMBERS if isinstance(given.get(name), torch.Tensor) and given[name].requires_grad]:
+    if learnt := [name for name in NUMBERS if name in learning]:
         raise InputError(f"autograd doesn't flow to {learnt[0]}; apply it to x yourself")
     passed = (
         ("x", "dy", *BROADCASTING, *sorted(NUMBERS)) if torch.compiler.is_compiling() else ("x", "dy", *BROADCASTING)
@@ -45,7 +54,23 @@ def call(op: Op, x: Tensor, dy: Any, axis: Any, keywords: Mapping[str, Any]) -> 
     settings |= {"op": op, "axis": -1 if isinstance(axis, Unstated) else axis, "names": names}
     text = "".join([f"'{name}': {_literal(name, value)}, " for name, value in settings.items()])
     result = _run([_as_tensor(name, given[name], x) for name in names], "{" + text + "}")
-    return result if out is None else out.add_(result) if keywords.get("accumulate") else out.copy_(result)
+    if out is None:
+        return result
+    if out.shape != result.shape:  # Copying would broadcast.
+        raise InputError(f"out has shape {list(out.shape)}, but must have the shape {list(result.shape)}")
+    return out.add_(result) if keywords.get("accumulate") else out.copy_(result)
+
+
+def _dtype_of_out(out: Any, stated: Any) -> Any:
+    """Return the result's type, with the checks of an eager call. Copying into `out` would convert to anything."""
+    if not isinstance(out, torch.Tensor):
+        raise InputError("while PyTorch traces a call, out must be a tensor")
+    if out.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise InputError(f"out holds {out.dtype}, but results are {', '.join(dtypes.OUTPUTS)}")
+    named = dtypes.LONG_NAMES.get(stated, stated) if isinstance(stated, str) else stated
+    if stated is not None and _literal("out_dtype", named) != _literal("out_dtype", out.dtype):
+        raise InputError(f"out holds {out.dtype}, but out_dtype is {stated}")
+    return out.dtype
 
 
 def _refuse_transforms(given: Mapping[str, Any]) -> None:
@@ -146,35 +171,63 @@ def _differentiate(saved: list[Tensor], dy: Tensor, text: str, wanted: list[bool
         if (dx := gradients.get("x")) is not None:
             direct = {"out": dx} if dx.itemsize > 1 else {}  # no kernel writes fp8
             dx.copy_(_compute(options, tensors, keywords | direct))
-        dz = _gradient_at_logits(options, tensors, keywords) if needed != ["x"] else None
         for name in gradients.keys() - {"x"}:
-            gradients[name].copy_(_gathered(options, name, tensors, dz))
+            found = (_sinks_gradient if name == "sinks" else _bias_gradient)(
+                options, _scored(options, tensors), keywords
+            )
+            gradients[name].copy_(_summed_to(options, name, tensors, found))
     return list(gradients.values())
 
 
-def _gradient_at_logits(options: Options, tensors: Tensors, keywords: Mapping[str, Any]) -> Tensor:
-    """In f32 or wider, since it will be summed. The kernel starts after the scale and the cap, to leave them out."""
+def _scored(options: Options, tensors: Tensors) -> Tensors:
+    """Apply the scale and the cap, whose slope must not enter an operand's gradient. It is summed in f32 or wider."""
     x = tensors["x"].to(torch.float64 if tensors["x"].itemsize == 8 else torch.float32)
     scores = x * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    tensors = tensors | {"x": torch.where(x.isinf(), x, scores)}
-    return _compute(options, tensors, {**keywords, "scale": 1.0, "softcap": None}) * options.temperature
+    return tensors | {"x": torch.where(x.isinf(), x, scores)}
 
 
-def _gathered(options: Options, name: str, tensors: Tensors, dz: Tensor) -> Tensor:
-    """The gradient of an operand that broadcasts, from that of each logit."""
+def _bias_gradient(options: Options, scored: Tensors, keywords: Mapping[str, Any]) -> Tensor:
+    """Return the gradient at each score, which is also that at the bias added to it."""
+    return _compute(options, scored, {**keywords, **UNSCALED})
+
+
+def _sinks_gradient(options: Options, scored: Tensors, keywords: Mapping[str, Any]) -> Tensor:
+    """Return the gradient at each row's sink, from the sink's share s of that row's sum.
+
+    For logsumexp it is s dy. For the others it is minus the sum of the logits' gradients, but that sum cancels to
+    rounding noise if s is small. So it is taken with a sink whose share is one half, and then scaled: it is
+    proportional to s for log-softmax, and to s (1 - s) for softmax.
+    """
+    geometry, sinks = Geometry(options, tuple(scored["x"].shape)), scored["sinks"]
+    forward = {name: tensor for name, tensor in scored.items() if name not in ("sinks", "dy")}
+    totalling = {**keywords, **UNSCALED, "from_logits": False, "empty_rows": "zero", "keepdims": True}
+    total = _compute(replace(options, op="logsumexp"), forward, totalling).reshape(geometry.row_shape)
+    total = _on_logical_axes(geometry, total)
+    gap = sinks.reshape(geometry.laid_shape(OPERANDS["sinks"], tuple(sinks.shape))).to(total.dtype) - total
+    gap = torch.where((total == -torch.inf) & gap.isnan(), total, gap)  # A sink of -inf has no share of an empty row.
+    if options.operation.per_row:
+        return gap.sigmoid() * _on_logical_axes(geometry, scored["dy"].reshape(geometry.row_shape))
+    halved = _bias_gradient(options, scored | {"sinks": total}, keywords).reshape(geometry.stored)
+    sums = _on_logical_axes(geometry, halved.sum(geometry.stored_reduced, keepdim=True)) * options.temperature
+    return -2 * sums * gap.sigmoid() * (1 if options.operation.logarithmic else 2 * (-gap).sigmoid())
+
+
+def _on_logical_axes(geometry: Geometry, stored: Tensor) -> Tensor:
+    if not (blocking := geometry.blocking):
+        return stored
+    return stored.movedim((blocking.block_axis, -1), (1, 2)).flatten(1, 2)[:, : blocking.channels]
+
+
+def _summed_to(options: Options, name: str, tensors: Tensors, gradient: Tensor) -> Tensor:
+    """Sum the gradient for each score or row over the axes along which the operand was broadcast."""
     geometry, shape = Geometry(options, tuple(tensors["x"].shape)), tuple(tensors[name].shape)
-    laid, dz = geometry.laid_shape(OPERANDS[name], shape), dz.reshape(geometry.stored)
-    if name == "sinks":
-        # Adding one number to a row's logits and its sink adds it to a logsumexp, and changes nothing else.
-        total = tensors["dy"].reshape(geometry.row_shape) if options.operation.per_row else 0.0
-        dz = total - dz.sum(geometry.stored_reduced, keepdim=True)
-    else:
-        dz = dz / options.temperature if name == "bias" else torch.zeros_like(dz)
-    if geometry.blocking and len(laid) < dz.ndim:
-        dz = dz.movedim((geometry.blocking.block_axis, -1), (1, 2)).flatten(1, 2)[:, : geometry.blocking.channels]
-    return dz.sum_to_size(laid).reshape(shape)
+    laid = geometry.laid_shape(OPERANDS[name], shape)
+    if name == "bias":
+        gradient = gradient.reshape(geometry.stored)
+        gradient = _on_logical_axes(geometry, gradient) if len(laid) < gradient.ndim else gradient
+    return gradient.sum_to_size(laid).reshape(shape)
 
 
 _run = torch.library.custom_op(

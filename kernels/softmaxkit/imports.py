@@ -48,7 +48,9 @@ def install_advice(extra: str) -> str:
     """Return what to do to get an extra. The project isn't on PyPI, so it is installed from its clone."""
     advice = f"run pip install '.[{extra}]' in softmaxkit's folder"
     if sys.version_info >= (3, 15) and extra in NEED_PYTHON_314:
-        return f"{NEED_PYTHON_314[extra]} has no build for Python 3.15 yet; in a new environment of Python 3.14, {advice}"
+        return (
+            f"{NEED_PYTHON_314[extra]} has no build for Python 3.15 yet; in a new environment of Python 3.14, {advice}"
+        )
     return advice
 
 

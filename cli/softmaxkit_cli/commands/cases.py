@@ -62,6 +62,7 @@ def command(
         ops=_chosen("--op", op or list(SOFTMAXES), OPS),
         dtypes=_chosen("--dtype", dtype, DTYPES),
         features=_chosen("--feature", feature, FEATURES),
+        names_features=bool(feature),
         seed=seed,
         as_json=as_json,
     )

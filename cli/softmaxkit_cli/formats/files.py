@@ -14,7 +14,7 @@ from softmaxkit import dtypes
 from softmaxkit.errors import InputError
 from softmaxkit.quantised import Coding, Decoded
 from softmaxkit.sources import Source
-from softmaxkit_cli.errors import CommandError, UnreadableError
+from softmaxkit_cli.errors import AmbiguousTextError, CommandError, UnreadableError
 from softmaxkit_cli.formats import names, npy
 from softmaxkit_cli.formats.names import Captures, TensorName
 from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes
@@ -36,8 +36,8 @@ MOST_LISTED = 8
 
 
 class Files(Workspace):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, reads_text_exactly: bool = False) -> None:
+        super().__init__(reads_text_exactly)
         self._catalogues: dict[Path | None, Catalogue] = {}
         self._opened: list[tuple[str, IO[bytes], os.stat_result]] = []
 
@@ -52,13 +52,16 @@ class Files(Workspace):
 
     def select(self, wanted: TensorName) -> dict[TensorName, Captures]:
         """The one tensor that a name means or, with `*`, all that fit, each with what its stars matched."""
-        entries = self.catalogue(wanted.path, raw=bool(wanted.dtype)).entries
+        catalogue = self.catalogue(wanted.path, raw=bool(wanted.dtype))
+        entries = catalogue.entries or catalogue.scalars
         if wanted.name is None and len(entries) == 1:
             return {wanted._replace(name=next(iter(entries)) or None): ()}
-        if wanted.name in entries:
+        if wanted.name in entries or wanted.name in catalogue.scalars:
             return {wanted: ()}
         found = (
-            names.matches(wanted.name, entries) if wanted.name and wanted.is_pattern and list(entries) != [""] else {}
+            names.matches(wanted.name, catalogue.entries)
+            if wanted.name and wanted.is_pattern and list(entries) != [""]
+            else {}
         )
         if not found:
             raise _not_found(wanted, list(entries))
@@ -68,10 +71,13 @@ class Files(Workspace):
         found, *others = self.select(wanted)
         if others:
             raise CommandError(f"{wanted} names {1 + len(others)} tensors, where one is needed")
-        entry = self.catalogue(wanted.path).entries[found.name or ""]
+        catalogue, name = self.catalogue(wanted.path), found.name or ""
+        entry = catalogue.entries.get(name) or catalogue.scalars[name]
         if not (wanted.dtype or wanted.shape or wanted.scale):
             return entry
-        return Member.opened_by(lambda: self._overridden(entry.open(), wanted))
+        return Member.opened_by(
+            lambda: self._overridden(entry.shaped(wanted.shape) if entry.shaped else entry.open(), wanted)
+        )
 
     def _overridden(self, stored: Stored, wanted: TensorName) -> Stored:
         dtype, kind = dtypes.BY_NAME[wanted.dtype] if wanted.dtype else None, self.catalogue(wanted.path).format
@@ -93,7 +99,14 @@ class Files(Workspace):
         """A raw dump has no shape, and text shows two axes at most: they take their partner's, if the counts agree."""
         if wanted.shape or self.catalogue(wanted.path, raw=bool(wanted.dtype)).format not in ("raw", "text"):
             return wanted
-        (_, own), (_, shape) = self.entry(wanted).describe(), others.entry(partner).describe()
+        try:
+            _, shape = others.entry(partner).describe()
+        except AmbiguousTextError:  # This one may yet settle it.
+            return wanted
+        try:
+            _, own = self.entry(wanted).describe()
+        except AmbiguousTextError:
+            return wanted._replace(shape=shape or (1,))
         fits = math.prod(own) == math.prod(shape) and len(own) < min(3, len(shape)) and own[1:] in ((), shape[-1:])
         return wanted._replace(shape=shape) if fits else wanted
 

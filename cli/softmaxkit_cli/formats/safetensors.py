@@ -13,7 +13,15 @@ from softmaxkit import dtypes
 from softmaxkit.dtypes import DType
 from softmaxkit.sources import Shape
 from softmaxkit_cli.errors import CommandError
-from softmaxkit_cli.formats.stored import Catalogue, Member, Stored, file_size, read_bytes, truncated
+from softmaxkit_cli.formats.stored import (
+    Catalogue,
+    Member,
+    Stored,
+    file_size,
+    read_bytes,
+    require_few_json_values,
+    truncated,
+)
 from softmaxkit_cli.formats.workspace import Workspace
 
 LONGEST_HEADER = 100_000_000  # the format's own limit
@@ -45,7 +53,7 @@ def read(files: Workspace, label: str, file: IO[bytes]) -> Catalogue:
 def read_header(label: str, file: IO[bytes]) -> tuple[dict[str, Slot], dict[str, str]]:
     length = int.from_bytes(read_bytes(file, 0, 8), "little")
     if length <= LONGEST_HEADER:
-        _require_few_values(label, file, 8, length)
+        require_few_json_values(label, file, 8, length, MOST_VALUES)
     try:
         with safetensors.safe_open(file.name, framework="numpy"):
             header = json.loads(read_bytes(file, 8, length))
@@ -53,12 +61,6 @@ def read_header(label: str, file: IO[bytes]) -> tuple[dict[str, Slot], dict[str,
         raise _diagnose(label, file, length) or CommandError(f"{label} is not valid safetensors: {error}") from error
     metadata = header.pop(METADATA, None) or {}
     return {name: _slot(line, 8 + length) for name, line in header.items()}, metadata
-
-
-def _require_few_values(label: str, file: IO[bytes], start: int, length: int) -> None:
-    pieces = (read_bytes(file, start + done, min(1 << 20, length - done)) for done in range(0, length, 1 << 20))
-    if length > MOST_VALUES and sum(piece.count(mark) for piece in pieces for mark in b",[{") > MOST_VALUES:
-        raise CommandError(f"{label} is damaged, or too large: its header holds more than {MOST_VALUES:,} values")
 
 
 def _slot(line: Mapping[str, Any], data_start: int) -> Slot:
@@ -89,7 +91,7 @@ def _entry(label: str, file: IO[bytes], slot: Slot) -> Member:
 
 def _parse_index(label: str, file: IO[bytes]) -> tuple[dict[str, Path], dict[str, str]]:
     """Each tensor's shard, and the metadata."""
-    _require_few_values(label, file, 0, min(file_size(file), LONGEST_HEADER))
+    require_few_json_values(label, file, 0, min(file_size(file), LONGEST_HEADER), MOST_VALUES)
     try:
         index = json.loads(read_bytes(file, 0, LONGEST_HEADER))
         shards = {name: Path(file.name).parent / shard for name, shard in index["weight_map"].items()}

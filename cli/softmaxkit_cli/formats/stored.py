@@ -120,6 +120,7 @@ class Member(NamedTuple):
 
     describe: Callable[[], tuple[str, Shape]]  # its dtype's name, and its shape
     open: Callable[[], Stored]
+    shaped: Callable[[Shape | None], Stored] | None = None  # For text, which a shape may decide how to read.
 
     @classmethod
     def opened_by(cls, open: Callable[[], Stored]) -> Member:
@@ -135,6 +136,8 @@ class Catalogue:
     format: str
     entries: dict[str, Member]  # a file that names no tensor has one entry, under ""
     metadata: dict[str, str] = field(default_factory=dict)
+    # Plain numbers beside the tensors, such as a loss. They can be named, and `diff` compares them.
+    scalars: dict[str, Member] = field(default_factory=dict)
 
 
 def check_shape(label: str, shape: Shape) -> None:
@@ -152,6 +155,13 @@ def read_bytes(file: IO[bytes], offset: int, count: int) -> bytes:
     """Up to `count` bytes, wherever the file's own position is."""
     buffer = memoryview(bytearray(max(0, min(count, file_size(file) - offset))))
     return bytes(buffer[: system.read_at(file.fileno(), buffer, offset)]) if buffer else b""
+
+
+def require_few_json_values(label: str, file: IO[bytes], start: int, length: int, most: int) -> None:
+    """Refuse JSON that would take too much memory to parse. Each value follows a comma or an opening bracket."""
+    pieces = (read_bytes(file, start + done, min(1 << 20, length - done)) for done in range(0, length, 1 << 20))
+    if length > most and sum(piece.count(mark) for piece in pieces for mark in b",[{") > most:
+        raise CommandError(f"{label} is damaged, or too large: its JSON holds more than {most:,} values")
 
 
 def data_offset(file: IO[bytes], member: ZipInfo) -> int:

@@ -16,8 +16,11 @@ from softmaxkit_cli.formats.stored import Catalogue, Stored
 
 
 class Workspace(ExitStack):
-    def __init__(self) -> None:
+    """`reads_text_exactly` is for verdicts: a number that may have been typed stays f64, and isn't taken for f32."""
+
+    def __init__(self, reads_text_exactly: bool = False) -> None:
         super().__init__()
+        self.reads_text_exactly = reads_text_exactly
         self.notes: list[str] = []
         self._unpacked: IO[bytes] | None = None
 

@@ -17,7 +17,9 @@ class AuditJob(AuditSettings):
         candidates = [self.engine] if self.engine else ENGINES
         installed = [name for name in candidates if all(map(importlib.util.find_spec, ("onnx", name)))]
         if not installed:
-            wanted, other = (self.engine, *(name for name in ENGINES if name != self.engine)) if self.engine else ENGINES
+            wanted, other = (
+                (self.engine, *(name for name in ENGINES if name != self.engine)) if self.engine else ENGINES
+            )
             ways = f"To use {wanted}: {imports.install_advice(wanted)}. To use {other} instead"
             ways += f", with --backend {other}" * bool(self.engine) + f": {imports.install_advice(other)}"
             raise CommandError(f"audit needs {self.engine or 'an engine'} to run the model. {ways}")

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from softmaxkit_cli.jobs.repro import check_words
 from softmaxkit_cli.records import Record
 
 JOBS, INPUTS = "jobs.txt", "inputs.safetensors"
+NOT_COMPARED = "not compared"  # The status of a site that the source doesn't vouch for.
 
 
 def audited(job: AuditSettings, files: Files, progress: Progress, true_drops: bool = False) -> Record:
@@ -51,10 +51,15 @@ def audited(job: AuditSettings, files: Files, progress: Progress, true_drops: bo
         except InputError as error:
             audit.unchecked.append(Unchecked(site.name, call.kind, describe(error)))
             continue
-        if source and (parting := source.parting(site, call, job, page.wants_maps)) and verdict:
-            verdict, more = parting.verdict, {"source": parting.source, "earlier": parting.earlier}
+        is_compared = False
+        if source:
+            is_compared, parting = source.compare(site, call, verdict, job, page.wants_maps)
+            if parting:
+                verdict, more = parting.verdict, {"source": parting.source, "earlier": parting.earlier}
         page.offer(len(tensors), verdict)
         tensors.append(_described(site, call, verdict, **more))
+        if source and verdict and not is_compared:
+            tensors[-1] |= {"status": NOT_COMPARED, "summary": "It is right for its own input, but wasn't compared."}
         if saved:
             saved.add(site, call)
         progress(done / len(audit.sites))
@@ -101,19 +106,24 @@ class _Source:
         if not _is_capture(files, name):
             raise CommandError(f"{name} is no capture; make one with sk.capture(), and its save method")
         self.files, self.names, self.paired, self.has_parted = files, _named_in(files, name), 0, False
-        self.calls = pairing.Source({key: partial(_read, files, one) for key, one in self.names.items()})
+        self.calls = pairing.Source({key: files.tensor(one) for key, one in self.names.items()})
         self.alone: list[str] = []
+        self.without_v = 0  # attention blocks whose source calls a plain softmax
 
-    def parting(self, site: Site, call: Call, job: AuditSettings, with_maps: bool) -> pairing.Parting | None:
-        """Only the first, since all later sites follow from it."""
+    def compare(
+        self, site: Site, call: Call, own: Verdict, job: AuditSettings, with_maps: bool
+    ) -> tuple[bool, pairing.Parting | None]:
+        """Return whether a site was compared with the source, and how it differs. `own` is for its own input.
+
+        Nothing is compared after the first site that fails, since all later ones follow from it.
+        """
         partner = None if self.has_parted else self.calls.partner_of(call)
         self.alone += [site.name] * (partner is None and not self.has_parted)
         self.paired += partner is not None
-        if partner and call.kind == ATTENTION != partner[1].kind:
-            self.files.note("where the source calls a plain softmax, only the probabilities are compared, and not V")
-        parting = partner and pairing.parting(*partner, call, job.limits, with_maps)
-        self.has_parted |= parting is not None
-        return parting
+        self.without_v += bool(partner and call.kind == ATTENTION != partner[1].kind)
+        parting = pairing.parting(*partner, call, job.limits, with_maps) if partner and own else None
+        self.has_parted |= parting is not None or not own
+        return partner is not None, parting
 
     def on_one_side(self, unchecked: int) -> str:
         """In words. A site that wasn't checked may be a call's partner."""
@@ -186,7 +196,9 @@ def _overall(tensors: list[Record], audit: Audit, source: _Source | None) -> Rec
     sites, unchecked = counted(len(tensors), "site"), ""
     if audit.unchecked:
         unchecked = f"; {len(audit.unchecked):,} more could not be checked"
-    if source and not source.paired:
+    if later := sum(tensor["status"] == NOT_COMPARED for tensor in tensors):
+        unchecked += f"; {later:,} not compared with the source"
+    if source and not source.paired and not failing:
         raise CommandError("no call of the capture has the size of any site; were both given the same inputs?")
     if source and not failing and (lone := source.on_one_side(len(audit.unchecked))):
         pattern = {"kind": "misplaced", "summary": lone, "look_at": "what was exported", "where": []}
@@ -200,7 +212,12 @@ def _overall(tensors: list[Record], audit: Audit, source: _Source | None) -> Rec
         return record | {"summary": f"{count}, first {failing[0]['name']}. {failing[0]['summary']}"}
     worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
     agree = f", and {source.paired:,} paired with the source agree with it" if source else ""
-    return record | {"summary": f"{sites} checked: the worst uses {worst:.1%} of its allowance{agree}{unchecked}."}
+    if source and source.without_v:
+        agree += f" (for {source.without_v:,} only the probabilities were compared, and not V)"
+    precision = f" for {audit.precision} arithmetic" if audit.precision else ""
+    summary = f"{sites} checked: the worst uses {worst:.1%} of its allowance{precision}{agree}{unchecked}"
+    scope = "Only softmax and attention were checked, not the other operators or the model's outputs."
+    return record | {"summary": f"{summary}{verdicts.not_compared(tensors)}. {scope}"}
 
 
 def _nothing_checked(job: AuditSettings, audit: Audit) -> str:

@@ -16,6 +16,7 @@ from softmaxkit_cli.records import Record, new_record
 @dataclass(frozen=True, kw_only=True)
 class Job(ABC):
     command: ClassVar[str]
+    judges_files: ClassVar[bool] = False  # It gives a verdict on what it reads, and so must not round text.
     as_json: bool = False
     verbose: bool = False
 
@@ -37,7 +38,7 @@ class Job(ABC):
 
     def execute(self, progress: Progress = unwatched) -> Record:
         """Do the job. Whatever goes wrong, short of an interrupt, ends in the record."""
-        start, files = time.perf_counter(), Files()
+        start, files = time.perf_counter(), Files(self.judges_files)
         try:
             with files:
                 fields = self.perform(files, progress)

@@ -35,6 +35,7 @@ class CasesJob(Job):
     ops: tuple[str, ...]
     dtypes: tuple[str, ...]
     features: tuple[str, ...]
+    names_features: bool = False  # --feature was given
     seed: int = 0
     skipped: tuple[str, ...] = ()  # names, with `*`
     backend: str | None = None
@@ -44,6 +45,8 @@ class CasesJob(Job):
         self._require_skipped_known()
         backend = trials.loaded(self.backend, self.seconds) if self.backend else None
         ledger, listed = Ledger(self.folder, self.command), [_listing(case) for case in self._cases()]
+        if backend:
+            self._require_run({case["feature"] for case in listed})
         if not listed:
             raise CommandError(f"{' and '.join(self.ops)} has no cases for {', '.join(self.features)}")
         ledger.require_own([JOBS, *(f"{case.name}/{name}" for case in self._cases() for name in _file_names(case))])
@@ -70,10 +73,11 @@ class CasesJob(Job):
         } | (self._trial(backend, ledger, progress, len(listed)) if backend else {})
 
     def _trial(self, backend: Backend, ledger: Ledger, progress: Progress, count: int) -> Record:
-        outcomes, results = Outcomes(None), []
+        outcomes, results, ran = Outcomes(None), [], set()
         for done, case in enumerate(self._cases(), 1):
             name = f"{case.name}/{OBSERVED}"
             if record := trials.attempt(backend, case, lambda array, name=name: ledger.write(name, _as_npy(array))):  # type: ignore[misc]
+                ran.add(case.template.feature)
                 outcomes.add(record | {"line": done + 1})
                 results.append(
                     {"name": case.name} | {key: record[key] for key in ("status", "summary", "causes", "pattern")}
@@ -81,8 +85,25 @@ class CasesJob(Job):
             progress(done / count)
         if not results:
             raise CommandError(f"{self.backend} can take none of these cases")
+        self._require_run(ran)
         summary = {key: value for key, value in outcomes.summary().items() if key != "jobs"}
-        return summary | {"backend": self.backend, "results": results}
+        not_run = [feature for feature in self._features if feature not in ran]
+        return summary | {"backend": self.backend, "results": results, "features_not_run": not_run}
+
+    @property
+    def _features(self) -> list[str]:
+        """Those of the chosen ones that the chosen operations have cases for."""
+        present = {case.template.feature for case in cases.cases(self.ops, self.dtypes[:1], self.features)}
+        return [feature for feature in self.features if feature in present or self.names_features]
+
+    def _require_run(self, ran: set[str]) -> None:
+        """A feature that the user asked for must not count as passed without a single call."""
+        if self.names_features and (missing := [feature for feature in self._features if feature not in ran]):
+            why = "it can take none of their cases that --skip leaves"
+            if backends.is_own(self.backend):
+                why = "your own kernel gets plain rows only, and either only forward or only backward ones"
+            advice = "without --backend, cases writes their inputs for a program of yours to run"
+            raise CommandError(f"{self.backend} can't be run on {', '.join(missing)}: {why}; {advice}")
 
     def _require_skipped_known(self) -> None:
         for pattern in self.skipped:

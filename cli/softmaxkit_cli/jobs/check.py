@@ -36,6 +36,7 @@ def partner(files: Files, name: TensorName, x: TensorName, captures: Captures) -
 @dataclass(frozen=True, kw_only=True)
 class CheckJob(Job):
     command = "check"
+    judges_files = True
     x: TensorName
     observed: TensorName
     request: Request

@@ -29,6 +29,7 @@ SLIGHT = 10.0  # times the allowance
 @dataclass(frozen=True, kw_only=True)
 class DiffJob(Job):
     command = "diff"
+    judges_files = True
     a: TensorName
     b: TensorName
     rule: Rule = Rule()  # noqa: RUF009 (immutable)
@@ -77,7 +78,7 @@ class DiffJob(Job):
     ) -> tuple[Record, Difference | None]:
         with ExitStack() as stack:
             # A folder may hold more files than can be open at once.
-            own = stack.enter_context(Files())
+            own = stack.enter_context(Files(self.judges_files))
             own.notes = files.notes
             first, second = _open_pair(own if is_folder(self.a) else files, a, own if is_folder(self.b) else files, b)
             fields = {"a": _described(a, first), "b": _described(b, second)}

@@ -28,7 +28,10 @@ def pair_up(files: Files, a: TensorName, b: TensorName) -> list[Partners]:
     a, b = _with_name_of(files, a, b), _with_name_of(files, b, a)
     if not (_is_several(files, a) or _is_several(files, b)):
         (first,), (second,) = files.select(a), files.select(b)
-        return [Partners(first.name or str(first), first, second)]
+        pairs = [Partners(first.name or str(first), first, second)]
+        if a.name is None and b.name is None and first.name and second.name:
+            pairs += _plain_numbers(files, first, second)
+        return pairs
     by_stars = a.is_pattern and b.is_pattern and not (is_folder(a) or is_folder(b))
     if by_stars and (a.name or "").count("*") != (b.name or "").count("*"):
         raise CommandError(f"{b}: tensors are paired by *, so it needs as many as {a}")
@@ -40,6 +43,15 @@ def pair_up(files: Files, a: TensorName, b: TensorName) -> list[Partners]:
     return sorted(pairs, key=lambda pair: natural_order(pair.label))
 
 
+def _plain_numbers(files: Files, *tensors: TensorName) -> list[Partners]:
+    """Pair up what two files of one tensor each hold beside it, such as a loss."""
+    left, right = (
+        {name: TensorName(one.path, name) for name in files.catalogue(one.path).scalars if name != one.name}
+        for one in tensors
+    )
+    return [Partners(name, left.get(name), right.get(name)) for name in left | right]
+
+
 _Listing = dict[object, tuple[str, TensorName]]  # by what they are matched by: a label, and the tensor
 
 
@@ -48,11 +60,16 @@ def _tensor(listing: _Listing, key: object) -> TensorName | None:
 
 
 def _names_in(files: Files, name: TensorName) -> list[str]:
-    return list(files.catalogue(name.path, raw=bool(name.dtype)).entries)
+    """Those of its tensors and its plain numbers."""
+    catalogue = files.catalogue(name.path, raw=bool(name.dtype))
+    return [*catalogue.entries, *catalogue.scalars]
 
 
 def _is_several(files: Files, name: TensorName) -> bool:
-    return is_folder(name) or name.is_pattern or (name.name is None and len(_names_in(files, name)) != 1)
+    if is_folder(name) or name.is_pattern or name.name is not None:
+        return is_folder(name) or name.is_pattern
+    catalogue = files.catalogue(name.path, raw=bool(name.dtype))
+    return len(catalogue.entries or catalogue.scalars) != 1
 
 
 def _with_name_of(files: Files, name: TensorName, other: TensorName) -> TensorName:

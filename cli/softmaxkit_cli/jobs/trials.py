@@ -20,7 +20,7 @@ from softmaxkit_cli.records import Record, new_record
 FIXES = {
     "crash": "Check the bounds of every loop and buffer, above all for a row's last partial vector and for long rows.",
     "hang": "Check that every loop ends, also on NaN and -inf; or raise --timeout.",
-    "kernel-error": "Write every entry of a result of the input's shape, and nothing beyond it.",
+    "kernel-error": "Write every element of the result, nothing outside it, and nothing into the input.",
 }
 
 

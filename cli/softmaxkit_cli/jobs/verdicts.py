@@ -42,17 +42,20 @@ def overall(tensors: Sequence[Record]) -> Record:
     leading = (failing or tensors)[0]
     summary = leading["summary"]
     if len(tensors) > 1 and failing:
-        count = f"{len(failing):,} of {len(tensors):,} tensors fail{shared_nans(tensors)}"
+        count = f"{len(failing):,} of {len(tensors):,} tensors fail{not_compared(tensors)}"
         summary = f"{count}, first {leading['name']}. {summary}"
     elif len(tensors) > 1:
         worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
-        summary = f"All {len(tensors):,} tensors are within the allowance; the worst uses {worst:.1%} of it"
-        summary += f"{shared_nans(tensors)}."
+        precisions = " and ".join(sorted({tensor["precision"] for tensor in tensors}))
+        summary = (
+            f"All {len(tensors):,} tensors are within the allowance for {precisions}; the worst uses {worst:.1%} of it"
+        )
+        summary += f"{not_compared(tensors)}."
     return {"status": leading["status"], "summary": summary, "causes": leading["causes"], "pattern": leading["pattern"]}
 
 
-def shared_nans(tensors: Sequence[Record]) -> str:
-    return wording.shared_nans(sum(tensor["errors"]["both_nan"] for tensor in tensors if tensor["errors"]))
+def not_compared(tensors: Sequence[Record]) -> str:
+    return wording.not_compared(*(sum(one["errors"][name] for one in tensors) for name in wording.UNCOMPARED))
 
 
 class Page:

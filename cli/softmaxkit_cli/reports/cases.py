@@ -30,13 +30,11 @@ def draw(record: Record, console: Console) -> None:
 def _draw_trial(record: Record, console: Console) -> None:
     counts, tried = record["counts"], len(record["results"])
     kinds = f"{' and '.join(record['ops'])} in {', '.join(record['dtypes'])}"
-    headline(
-        record | {"summary": f"{record['backend']} passes {counts['pass']:,} of {tried:,} cases of {kinds}."}, console
-    )
+    summary = f"{record['backend']} passes {counts['pass']:,} of {tried:,} cases of {kinds}"
+    if untaken := len(record["cases"]) - tried:
+        summary += f"; it can't take {untaken:,} more"
+    if record["features_not_run"]:
+        summary += f"; not run: {', '.join(record['features_not_run'])}"
+    headline(record | {"summary": f"{summary}."}, console)
     rows = [fact for group in record["groups"] for fact in described(group, f"{group['jobs']:,} of them")]
-    untaken = [("left out", f"{len(record['cases']) - tried:,} cases that it can't take")] * (
-        tried < len(record["cases"])
-    )
-    console.print(
-        facts([*rows, ("", ""), *untaken, *(("note", note) for note in record["notes"]), ("files", record["folder"])])
-    )
+    console.print(facts([*rows, ("", ""), *(("note", note) for note in record["notes"]), ("files", record["folder"])]))

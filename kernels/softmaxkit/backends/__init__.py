@@ -52,7 +52,9 @@ def load(name: str) -> Backend:
     try:
         module = imports.load(f"{__name__}.{name}")
     except ImportError as error:
-        raise BackendError(f"backend {name} needs packages that are not installed ({error}): {BACKENDS[name].install}") from error
+        raise BackendError(
+            f"backend {name} needs packages that are not installed ({error}): {BACKENDS[name].install}"
+        ) from error
     return cast(Backend, getattr(module, "PEER", module))
 
 

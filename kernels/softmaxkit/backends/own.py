@@ -5,10 +5,11 @@ It runs in a process of its own, so that a crash or a hang is something to repor
 
 import ctypes
 import functools
+import math
 import runpy
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,14 +18,15 @@ import numpy as np
 from softmaxkit import arrays, dtypes, system
 from softmaxkit.backends.protocol import Kernel
 from softmaxkit.children import Child
-from softmaxkit.dtypes import Array
+from softmaxkit.dtypes import Array, DType
 from softmaxkit.errors import BackendError
 from softmaxkit.problem import Arrays, Problem
 from softmaxkit.sources import Shape, aligned
 
 SECONDS, LOADING_SECONDS = 60.0, 120.0  # for a call, and for the imports of a Python file
 MOST_PROCESSES = 4  # Each takes about 30 MB, or 250 MB if the kernel imports PyTorch.
-GUARD_BYTES = 4096  # after each tensor, where a kernel that runs past its end reads and writes
+GUARD_BYTES = 1 << 15  # The least on either side of each tensor: more than any unrolled loop overruns.
+GUARD_BYTE = 0xA5  # No kernel computes this pattern. As a float it is near 0, so any product or sum changes it.
 
 
 class KernelError(BackendError):
@@ -100,7 +102,10 @@ class Own:
     def direct(self, problem: Problem, arrays: Arrays) -> Callable[[], Array]:
         """The call in this process, to be timed."""
         self.require_plain(problem)
-        return _bound(self.path, self.symbol, rows_of(problem, arrays))[0]
+        rows = rows_of(problem, arrays)
+        # A timed call has no guards. This one has, and comes first, so a kernel that works only once is not ranked.
+        _run(self.path, self.symbol, rows)
+        return _bound(self.path, self.symbol, rows)[0]
 
     def _started(self) -> _Process:
         """Return the file's process, which all shapes share. Start another if it has died or the file has changed."""
@@ -158,28 +163,42 @@ def _load(path: Path, symbol: str) -> None:
     _function(path, symbol)
 
 
-def _bound(path: Path, symbol: str, inputs: list[Array]) -> tuple[Callable[[], Array], Array]:
-    """The call, and the memory after its result. Both start as NaN, so that what is never written shows."""
-    function, (shape, dtype, size) = _function(path, symbol), (inputs[0].shape, inputs[0].dtype, inputs[0].size)
-    buffers = [
-        aligned((size + GUARD_BYTES,), dtype, 0 if place < len(inputs) else np.nan) for place in range(len(inputs) + 1)
-    ]
-    *tensors, result = (buffer[:size].reshape(shape) for buffer in buffers)
-    for tensor, values in zip(tensors, inputs, strict=True):
-        tensor[...] = values
+class _Guarded:
+    """A tensor between two stretches of `GUARD_BYTE`, which show a write outside it."""
+
+    def __init__(self, shape: Shape, dtype: DType, values: Array) -> None:
+        # A guard spans at least one row, so that a wrong row stride lands in it, and whole cache lines.
+        self.margin = -(-max(GUARD_BYTES, shape[-1] * dtype.itemsize) // 64) * 64
+        self.memory = aligned((2 * self.margin + math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8), GUARD_BYTE)
+        self.tensor = self.memory[self.margin : -self.margin].view(dtype).reshape(shape)
+        self.tensor[...] = values
+
+    def stray_writes(self) -> Iterator[str]:
+        """Yield where the guards were written to, in words."""
+        guards = {"before the start": self.memory[: self.margin], "past the end": self.memory[-self.margin :]}
+        for place, guard in guards.items():
+            if count := int((guard != GUARD_BYTE).reshape(-1, self.tensor.itemsize).any(1).sum()):
+                yield f"{count:,} element{'s' * (count > 1)} {place}"
+
+
+def _bound(path: Path, symbol: str, inputs: list[Array]) -> tuple[Callable[[], Array], list[_Guarded]]:
+    """Return the call, and its copies of the inputs followed by its result, which starts as NaN."""
+    function, shape = _function(path, symbol), inputs[0].shape
+    buffers = [_Guarded(shape, inputs[0].dtype, values) for values in (*inputs, np.array(np.nan))]
+    *tensors, result = (buffer.tensor for buffer in buffers)
     if path.suffix == ".py":
-        return functools.partial(function, *tensors), buffers[-1][size:]
+        return functools.partial(function, *tensors), buffers
     arguments = [*(one.ctypes.data_as(ctypes.c_void_p) for one in (*tensors, result)), *map(ctypes.c_int64, shape)]
 
     def call() -> Array:
         function(*arguments)
         return result
 
-    return call, buffers[-1][size:]
+    return call, buffers
 
 
 def _run(path: Path, symbol: str, inputs: list[Array]) -> Array:
-    call, beyond = _bound(path, symbol, inputs)
+    call, buffers = _bound(path, symbol, inputs)
     try:
         with np.errstate(all="ignore"):
             result = arrays.to_numpy("its result", call())
@@ -188,8 +207,13 @@ def _run(path: Path, symbol: str, inputs: list[Array]) -> Array:
     if result.shape != inputs[0].shape or not dtypes.is_float(result.dtype):
         given = "nothing" if result.dtype == object else f"{dtypes.name_of(result.dtype)} {list(result.shape)}"
         raise KernelError(f"{symbol} returned {given}, but must return floats of shape {list(inputs[0].shape)}")
-    if written := np.count_nonzero(beyond == beyond):
-        raise KernelError(f"{symbol} wrote {written} entries past the end of its result")
+    names = ["its input x"] if len(inputs) == 1 else ["its input y", "its input dy"]
+    for name, buffer in zip([*names, "its result"], buffers, strict=True):
+        if places := " and ".join(buffer.stray_writes()):
+            raise KernelError(f"{symbol} wrote {places} of {name}")
+    for name, buffer, original in zip(names, buffers, inputs, strict=False):
+        if not np.array_equal(buffer.tensor.view(np.uint8), original.view(np.uint8)):
+            raise KernelError(f"{symbol} changed {name}, which its caller may still need; work on a copy")
     if path.suffix != ".py" and np.isnan(result).all():
         result[...] = 0
         if not np.isnan(call()).any():

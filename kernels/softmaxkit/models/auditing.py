@@ -10,7 +10,7 @@ from softmaxkit.errors import BackendError
 from softmaxkit.models import engines, hazards, sites
 from softmaxkit.models.calls import ATTENTION, Call, UnsupportedError
 from softmaxkit.models.engines import Engine, Feeds, Ran
-from softmaxkit.models.graph import Graph, Node, bodies, nested
+from softmaxkit.models.graph import IN_F32, Graph, Node, bodies, nested
 from softmaxkit.models.sites import Site
 from softmaxkit.streaming import Limits
 
@@ -59,11 +59,36 @@ class Audit:
             for half in (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]) if len(chosen) > 1 else ():
                 yield from self._calls_at(half)
             return self.limits.budget
-        for site, call in zip(chosen, found, strict=True):
-            if call := call or (site.plain and self._read(site.plain, tensors)):
-                self.hazards += hazards.of_axes(site, call)
-                yield site, call
+        calls = [
+            call or (site.plain and self._read(site.plain, tensors)) for site, call in zip(chosen, found, strict=True)
+        ]
+        for site, call in self._with_wide_logits(
+            [(site, call) for site, call in zip(chosen, calls, strict=True) if call]
+        ):
+            self.hazards += hazards.of_axes(site, call)
+            yield site, call
         return 1 + sum(getattr(one, "nbytes", 0) for name, one in tensors.items() if name not in self.outputs)
+
+    def _with_wide_logits(self, calls: list[tuple[Site, Call]]) -> list[tuple[Site, Call]]:
+        """Replace f16 logits by those that the softmax really got.
+
+        ONNX Runtime's CPU engine keeps an f16 graph's intermediates in f32, and rounds only a copy that is exposed.
+        A cast to f32 exposes the intermediate itself, unless the f16 copy is exposed in the same run.
+        """
+        ends = {
+            place: {"x": site.node.input[0] + IN_F32, "observed": site.node.output[0]}
+            for place, (site, call) in enumerate(calls)
+            if site.node.op_type in sites.KINDS and site.node.input[0] in self.graph.producers
+            if self.engine == "onnxruntime" and getattr(call.tensors.get("x"), "dtype", None) == F16
+        }
+        tensors = self._run([name for own in ends.values() for name in own.values()]).tensors if ends else {}
+        return [
+            (
+                site,
+                call._replace(tensors=call.tensors | {key: tensors[name] for key, name in ends.get(place, {}).items()}),
+            )
+            for place, (site, call) in enumerate(calls)
+        ]
 
     def _run(self, taps: list[str]) -> Ran:
         return engines.run(self.engine, self.graph, self.feeds, taps, self.limits.threads)

@@ -36,10 +36,16 @@ class Block(NamedTuple):
 
     @property
     def taps(self) -> list[str]:
-        return [*self[:4], *(name for step in self.steps for name in step.operands)]
+        return [
+            self.q,
+            self.transposed_k,
+            self.v,
+            self.output,
+            *(name for step in self.steps for name in step.operands),
+        ]
 
     def call(self, values: Values) -> Call:
-        q, k, v, output = map(values, self[:4])
+        q, k, v, output = map(values, (self.q, self.transposed_k, self.v, self.output))
         if min(q.ndim, k.ndim, v.ndim) < 2 or self.axis not in (-1, output.ndim - 1):
             raise UnsupportedError("its softmax is not along the keys")
         scale, cap, addends = _folded(self.steps, values)

@@ -12,6 +12,7 @@ from softmaxkit.dtypes import Array
 from softmaxkit.errors import InputError
 
 Node = Any  # an onnx.NodeProto
+IN_F32 = "/softmaxkit/f32"
 SHAPE_ONLY = ("Shape", "Size")
 
 
@@ -95,13 +96,15 @@ class Graph:
         return found
 
     def tapped(self, names: Collection[str]) -> bytes:
-        """The model with these as further outputs."""
-        outputs = self.model.graph.output
+        """The model with these as further outputs. A name that ends in `IN_F32` stands for a tensor's cast to f32."""
+        outputs, nodes = self.model.graph.output, self.model.graph.node
         outputs.extend(onnx.ValueInfoProto(name=name) for name in names if name not in self.outputs)
+        for name in (name for name in names if name.endswith(IN_F32)):
+            nodes.append(onnx.helper.make_node("Cast", [name.removesuffix(IN_F32)], [name], to=onnx.TensorProto.FLOAT))
         try:
             return bytes(self.model.SerializeToString())
         finally:
-            del outputs[len(self.outputs) :]
+            del outputs[len(self.outputs) :], nodes[len(self.nodes) :]
 
     def take_branch(self, choice: Node, which: str) -> None:
         """Puts a body of an `If` in its place, since no tensor inside a body can be an output."""

@@ -5,18 +5,22 @@ the problem that the source stated.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from softmaxkit import arrays
 from softmaxkit.api import FUNCTIONS
-from softmaxkit.dtypes import F32, F64, Array
+from softmaxkit.dtypes import F32, F64, Array, name_of
 from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.models.calls import ATTENTION, Call, attention, masking
+from softmaxkit.sources import Shape, everything
+from softmaxkit.sources import Source as Stored
 from softmaxkit.streaming import Limits
 from softmaxkit.verify.attention.checking import KEYWORDS
+from softmaxkit.verify.comparing.tally import spread
 from softmaxkit.verify.precision import precision_of
 from softmaxkit.verify.records import Verdict
 
@@ -24,7 +28,7 @@ FORMAT, INPUTS = "softmaxkit capture 1", "inputs"
 LEAST_APART, APART_STEPS = 1e-3, 30  # of a tensor's size, or of its type's eps: what rounding builds up to over layers
 SAME_VALUES = 0.1  # a distance within which two calls are the same one
 MOST_MOVED = 5  # axes whose orders are tried
-Reader = Callable[[], Array]
+SAMPLED_VALUES = 4096  # enough to tell one layer's V from another's
 
 
 class Parting(NamedTuple):
@@ -37,34 +41,37 @@ class Parting(NamedTuple):
 class Source:
     """The calls of a capture, whose tensors are read when they are needed."""
 
-    def __init__(self, readers: Mapping[str, Reader]) -> None:
-        self.calls: dict[str, dict[str, Reader]] = {}
-        for name, reader in readers.items():
+    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+        self.calls: dict[str, dict[str, Stored]] = {}
+        for name, source in tensors.items():
             call, _, tensor = name.rpartition(".")
             if call.partition(".")[0].isdigit():
-                self.calls.setdefault(call, {})[tensor] = reader
+                self.calls.setdefault(call, {})[tensor] = source
         self.unpaired = sorted(self.calls, key=lambda call: int(call.partition(".")[0]))
         self.last: str | None = None
+        self._samples: dict[str, Array] = {}  # of each call's V, so that searching reads it only once
 
     def partner_of(self, exported: Call) -> tuple[str, Call] | None:
-        """Of the calls with as many scores, the first; or a later one whose input is the same."""
-        wanted, chosen = _score_count(exported), None
+        """Of the calls with as many scores, return the first; or a later one whose V is the same."""
+        wanted = _score_count(exported.tensors)
         if self.last and self._is_second_softmax(exported):
-            return (self.last, call) if _score_count(call := self._call(self.last)) == wanted else None
-        for name, call in ((name, self._call(name)) for name in self.unpaired):
-            if _score_count(call) != wanted:
-                continue
-            are_alike = call.kind == exported.kind == ATTENTION
-            if are_alike and _distance(call.tensors["v"], exported.tensors["v"]) < SAME_VALUES:
-                chosen = name, call
-                break
-            chosen = chosen or (name, call)
-            if not are_alike:
-                break
-        if chosen:
-            self.last = chosen[0]
-            self.unpaired.remove(self.last)
-        return chosen
+            return (self.last, self._call(self.last)) if _score_count(self.calls[self.last]) == wanted else None
+        fitting = [name for name in self.unpaired if _score_count(self.calls[name]) == wanted]
+        if not fitting:
+            return None
+        self.last = fitting[0]
+        if exported.kind == ATTENTION:
+            sample = _sample_of_v(exported.tensors["q"].shape, exported.tensors["v"])
+            alike = itertools.takewhile(lambda name: name.endswith(ATTENTION), fitting)
+            self.last = next((name for name in alike if _distance(self._sample(name), sample) < SAME_VALUES), self.last)
+        self.unpaired.remove(self.last)
+        return self.last, self._call(self.last)
+
+    def _sample(self, name: str) -> Array:
+        if name not in self._samples:
+            q, v = (self.calls[name][key] for key in "qv")
+            self._samples[name] = _sample_of_v(q.shape, _on_four_axes(v.read(everything(v.shape))))
+        return self._samples[name]
 
     def _is_second_softmax(self, exported: Call) -> bool:
         return _takes_probabilities(exported) and not (
@@ -72,7 +79,10 @@ class Source:
         )
 
     def _call(self, name: str) -> Call:
-        kind, held = name.partition(".")[2], {key: reader() for key, reader in self.calls[name].items()}
+        kind, held = (
+            name.partition(".")[2],
+            {key: one.read(everything(one.shape)) for key, one in self.calls[name].items()},
+        )
         if kind != ATTENTION:
             return Call(kind, {key: held[key] for key in ("x", "observed")}, {"axis": int(held["axis"])})
         q, k, v, observed = (_on_four_axes(held[key]) for key in ("q", "k", "v", "observed"))
@@ -97,11 +107,28 @@ def parting(name: str, source: Call, exported: Call, limits: Limits, with_maps: 
         # A fill has swallowed the source's own score there, which a replay without the mask needs.
         x = np.where(x <= HIGHEST_FILL, logits * theirs.options.get("scale", 1.0), x) if "mask" in call.tensors else x
         call = call._replace(tensors=call.tensors | {"x": x, "observed": observed}, compute=compute)
-    call = call._replace(options={**call.options, "out_dtype": compute})
-    verdict = call.check().verdict(limits, with_maps=with_maps)
-    if verdict or (earlier is None and _distance(*_results(source, call)) < _most_apart(exported)):
+    # The limit holds for each row: a small error over the whole tensor doesn't excuse a wrong one.
+    if _worst_row(*_results(source, call)) < _most_apart(exported):
         return None
-    return Parting(name, verdict, call, earlier)
+    verdict = call._replace(options={**call.options, "out_dtype": compute}).check().verdict(limits, with_maps=with_maps)
+    if verdict:  # That tolerance only keeps earlier layers' rounding out of the diagnosis. A pass takes the real one.
+        names = [name_of(one.dtype) for side in (source, exported) for one in _floats(side)] + [exported.compute]
+        real = next((name for name in ("bf16", "f16") if name in names), "f32")
+        if real != compute:
+            call = call._replace(compute=real, options={**call.options, "out_dtype": real})
+            verdict = call.check().verdict(limits, with_maps=with_maps)
+    return None if verdict else Parting(name, verdict, call, earlier)
+
+
+def _worst_row(source: Array, exported: Array) -> float:
+    """Return the largest norm of a row's difference, over the larger of that row's norm and the median row's."""
+    with np.errstate(all="ignore"):
+        a, b = (np.atleast_1d(one).astype(F64) for one in (source, exported))
+        agree = (a == b) | (np.isnan(a) & np.isnan(b)) | ((a <= HIGHEST_FILL) & (b <= HIGHEST_FILL))
+        errors = np.linalg.norm(np.where(agree, 0.0, a - b), axis=-1)
+        sizes = np.linalg.norm(np.where(np.isfinite(a) & (a > HIGHEST_FILL), a, 0.0), axis=-1)
+        relative = np.where(errors == 0, 0.0, errors / np.maximum(sizes, np.median(sizes)))
+        return float(np.nan_to_num(relative, nan=np.inf).max(initial=0.0))
 
 
 def _results(source: Call, call: Call) -> tuple[Array, Array]:
@@ -160,11 +187,18 @@ def _on_four_axes(tensor: Array) -> Array:
     return tensor.reshape(len(tensor) if tensor.ndim > 3 else 1, -1, *tensor.shape[-2:])
 
 
-def _score_count(call: Call) -> int:
-    """Exporters merge axes, and move them."""
-    if call.kind == ATTENTION:
-        return int(np.prod(call.tensors["q"].shape[:3]) * call.tensors["k"].shape[2])
-    return _floats(call)[0].size
+def _score_count(tensors: Mapping[str, Any]) -> int:
+    """Return a call's number of scores, from shapes alone. Exporters merge axes, and move them."""
+    if "q" in tensors:
+        return int(math.prod(tensors["q"].shape[:-1]) * tensors["k"].shape[-2])
+    return math.prod(getattr(tensors["x"], "codes", tensors["x"]).shape)
+
+
+def _sample_of_v(q_shape: Shape, v: Array) -> Array:
+    """Return the same elements of V, whether or not its shared heads have been repeated for each query head."""
+    heads, rows = math.prod(q_shape[:-2]), v.reshape(-1, math.prod(v.shape[-2:]))
+    head, place = np.divmod(spread(heads * rows.shape[1], SAMPLED_VALUES / (heads * rows.shape[1])), rows.shape[1])
+    return np.asarray(rows[head * len(rows) // heads, place])
 
 
 def _order_like(source: Array, exported: Array) -> tuple[int, ...]:

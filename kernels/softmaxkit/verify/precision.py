@@ -14,6 +14,10 @@ from softmaxkit.quantised import Coding, Decoded
 from softmaxkit.sources import Source
 
 NARROW = ("f8e5m2", "f8e4m3", "bf16", "f16", "f32")
+# The types that a verdict may infer, and how many different values must show each. A value lies on bf16's or f16's
+# grid by chance once in 8,000, but typed fractions such as 13/128 do so too; on f32's, once in 500 million.
+FEWEST_WITNESSES = {"bf16": 4, "f16": 4, "f32": 1}
+SHORT_DIGITS = 4  # A value with no more significant digits than this may have been typed, and shows nothing.
 LEVELS = (*(1 << bits for bits in range(17)), *((1 << bits) - 1 for bits in (4, 7, 8, 15, 16)))
 CODE_STEPS = {1: 1.505, 2: 3.0}  # by the bytes of a code: one step from the rounded value, and more for a table of exp
 MOST_VALUES = 256  # different ones, that a grid is tried on
@@ -35,6 +39,13 @@ class Precision(NamedTuple):
         named = max(self, other, key=lambda one: one.eps + one.floor)
         eps, floor, normal = map(max, self[1:4], other[1:4], strict=False)
         return named._replace(eps=eps, floor=floor, smallest_normal=normal, largest=min(self.largest, other.largest))
+
+    def resolution(self, is_default: bool) -> dict[str, float]:
+        """Return the numbers by which a comparison tells that values are too small for its steps or digits to show.
+
+        A tolerance that the user gave, which `is_default` denies, may be as wide as they like.
+        """
+        return {"resolution": self.floor * (self.is_uniform and is_default), "printed": float(self.coding is None)}
 
     @property
     def is_uniform(self) -> bool:
@@ -101,13 +112,28 @@ def shown_by(sizes: Array, stored: DType) -> Precision | None:
     return grids[odds.index(max(odds))][0] if max(odds, default=0.0) > -math.log(MOST_CHANCE) else None
 
 
+def proven_by(sizes: Array, stored: DType) -> Precision | None:
+    """Return the narrower float type that `telling_sizes` must have been rounded to. Only this may widen a tolerance.
+
+    Whole numbers and short decimals are exactly representable in many types, so they are no evidence. Nor are
+    values that fp8 or uniform steps describe better: a result with so few bits is wrong unless its type says so.
+    """
+    witnesses = [size for size in sizes.tolist() if size % 1 and float(f"{size:.{SHORT_DIGITS}g}") != size]
+    found = shown_by(sizes, stored)
+    if len(sizes) == 1 and witnesses and [grid.name for grid, _ in _floats(sizes)] == ["f32"]:
+        found = precision_of(F32) if stored.itemsize > F32.itemsize else None  # such as a loss, from `.item()`
+    return found if found and len(witnesses) >= FEWEST_WITNESSES.get(found.name, math.inf) else None
+
+
 def _spacing(sizes: Array, precision: Precision) -> Array:
     return np.asarray(np.ldexp(precision.eps / 2, np.frexp(np.maximum(sizes, precision.smallest_normal))[1]))
 
 
 def _floats(sizes: Array) -> Iterator[tuple[Precision, Array]]:
     for dtype in map(dtypes.FLOATS.__getitem__, NARROW):
-        if (sizes.astype(dtype).astype(F64) == sizes).all():
+        with np.errstate(over="ignore"):
+            rounded = sizes.astype(dtype).astype(F64)
+        if (rounded == sizes).all():
             yield precision_of(dtype), _spacing(sizes, precision_of(dtype))
 
 

@@ -107,6 +107,9 @@ class Errors(NamedTuple):
     failing_entries: int
     finite_entries: int  # without any, nothing was compared
     both_nan: int  # entries that are NaN on both sides
+    unresolved_rows: (
+        int  # whose right values all lie below one printed digit or quantised step, so that zeros would pass
+    )
     largest_error: float
     worst: tuple[Spot, ...]
     ulps: Percentiles

@@ -9,9 +9,11 @@ from softmaxkit.verify.precision import Precision
 from softmaxkit.verify.records import Cause, Errors, Pattern
 from softmaxkit.verify.tolerance import Tolerance
 
+UNCOMPARED = ("both_nan", "skipped_rows", "unresolved_rows")  # The fields of `Errors` that `not_compared` takes.
+
 
 def counted(count: int, noun: str) -> str:
-    plural = noun[:-1] + "ies" if noun.endswith("y") else noun + "s"
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
     return f"{count:,} {noun if count == 1 else plural}"
 
 
@@ -21,18 +23,30 @@ def contrasted(first: float, second: float) -> tuple[str, str]:
     return f"{first:.{digits}g}", f"{second:.{digits}g}"
 
 
-def agreement(errors: Errors) -> str:
+def agreement(errors: Errors, precision: Precision | None = None) -> str:
+    """`precision` is the one judged, where that is not simply the tensors' dtype."""
     if not errors.finite_entries:
-        return "Nothing finite was compared that could have differed"
+        what = "is smaller than the last printed digit" if errors.unresolved_rows else "is NaN, infinite or masked"
+        return f"Nothing was compared: every value {what}"
     subject = "The 1 entry is" if errors.entries == 1 else f"All {errors.entries:,} entries are"
     if not errors.worst_share:
         return f"{subject} equal"
-    return f"{subject} within the allowance; the worst uses {errors.worst_share:.1%} of it"
+    own = f" for {precision.name}" if precision else ""
+    return f"{subject} within the allowance{own}; the worst uses {errors.worst_share:.1%} of it"
 
 
-def shared_nans(count: int) -> str:
-    """A clause to end a summary with, if there are any."""
-    return f"; both hold NaN in {counted(count, 'place')}" * bool(count)
+def not_compared(both_nan: int, skipped_rows: int, unresolved_rows: int) -> str:
+    """Return the clauses that end a summary, for whatever the verdict says nothing about. See `Errors`."""
+    clauses = {
+        f"; both hold NaN in {counted(both_nan, 'place')}": both_nan,
+        f"; {counted(skipped_rows, 'row')} left out": skipped_rows,
+        f"; in {counted(unresolved_rows, 'row')} every value is too small for this precision to show": unresolved_rows,
+    }
+    return "".join(clause for clause, count in clauses.items() if count)
+
+
+def not_compared_in(*errors: Errors) -> str:
+    return not_compared(*(sum(getattr(one, name) for one in errors) for name in UNCOMPARED))
 
 
 def disagreement(errors: Errors, row_measure: str) -> str:
@@ -49,12 +63,14 @@ def times(share: float) -> str:
     return f"{share:,.0f}x" if 100 <= share < 1e6 else f"{share:.3g}x"
 
 
-def verdict(errors: Errors, causes: Sequence[Cause], pattern: Pattern | None, idle_rows: int) -> str:
-    """`check`'s whole sentence. `idle_rows` are empty or NaN."""
-    nans = shared_nans(errors.both_nan)
+def verdict(
+    errors: Errors, causes: Sequence[Cause], pattern: Pattern | None, idle_rows: int, precision: Precision | None = None
+) -> str:
+    """`check`'s whole sentence. `idle_rows` are empty or NaN, and `precision` is as for `agreement`."""
+    nans = not_compared_in(errors)
     if not errors.failing_rows:
         idle = ", but every row is empty or NaN" * (idle_rows >= errors.rows and errors.finite_entries > 0)
-        return f"{agreement(errors)}{idle}{nans}."
+        return f"{agreement(errors, precision)}{idle}{nans}."
     named = "".join(
         f"{(' and ' if cause.also else ' or ') * bool(place)}{cause.id}" for place, cause in enumerate(causes)
     )
@@ -63,13 +79,17 @@ def verdict(errors: Errors, causes: Sequence[Cause], pattern: Pattern | None, id
 
 def nothing_compared(errors: Errors) -> Pattern | None:
     """The pattern of a failure without a failing row."""
+    if errors.finite_entries:
+        return None
+    if errors.unresolved_rows:
+        return Pattern("support", "zeros would pass as well", "the format: print with %.9g, or save as .npy", ())
     summary = "both sides hold only NaN, infinities and what a mask leaves"
-    return None if errors.finite_entries else Pattern("non-finite", summary, "the step that made the input", ())
+    return Pattern("non-finite", summary, "the step that made the input", ())
 
 
 def declared_precision(tolerance: Tolerance, errors: Errors) -> Iterator[str]:
     if tolerance.printed:
-        yield f"the input is printed with {tolerance.printed.name}, which the bound allows for"
+        yield f"the input is printed with {tolerance.printed.name}, which may move a probability by 1% at most"
     if (found := tolerance.found) and found.coding:
         worst, allowed = (value / found.coding.scale for value in (errors.largest_error, tolerance.atol or found.floor))
         yield f"judged in {found.name}: the worst entry is {worst:.3g} steps off, and {allowed:.2g} are allowed"

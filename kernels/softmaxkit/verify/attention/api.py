@@ -3,13 +3,11 @@
 from typing import Any, Literal
 
 from softmaxkit import signatures
-from softmaxkit.arrays.memory import HOST
 from softmaxkit.errors import InputError
 from softmaxkit.operands import BROADCASTING
 from softmaxkit.options import Options
-from softmaxkit.sources import InMemory
 from softmaxkit.streaming import DEFAULT_BUDGET
-from softmaxkit.verify.arguments import compute_name, limits_of, source_of
+from softmaxkit.verify.arguments import compute_name, limits_of, operands_of, source_of
 from softmaxkit.verify.attention.checking import KEYWORDS, AttentionCheck
 from softmaxkit.verify.attention.heads import Order, Packing
 from softmaxkit.verify.records import Verdict
@@ -52,8 +50,7 @@ def check_attention(
     tensors = {
         name: source_of(name, one) for name, one in given.items() if one is not None or name not in ("lse", "rows")
     }
-    operands = {name: keywords.pop(name, None) for name in BROADCASTING}
-    tensors |= {name: InMemory(HOST.accept(name, one)) for name, one in operands.items() if one is not None}
+    tensors |= operands_of({name: keywords.pop(name, None) for name in BROADCASTING})
     packing = Packing(order, heads, kv_heads, "2" if lse_base == 2 else lse_base)
     tolerance = Tolerance(compute_name(compute), rtol, atol, empty_rows)
     return AttentionCheck(Options(**keywords), tensors, packing, scale, tolerance).verdict(limits)

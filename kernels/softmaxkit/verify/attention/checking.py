@@ -92,18 +92,18 @@ class AttentionCheck(Check):
             tensors["mask"] = InMemory(np.concatenate([np.broadcast_to(one, (1, 1, 1, keys.stop)) for one in kept], 2))
         return Reproduction(rows, replace(walk.options, causal=False, window=None), tensors)
 
-    def _holding(self) -> Precision:
-        return min(map(holding, self.walk.heads), key=lambda held: held.eps)
+    def _holding(self, proven: bool) -> Precision:
+        return min((holding(tensor, proven) for tensor in self.walk.heads), key=lambda held: held.eps)
 
     def _habit(self, walked: Walked, run: Run) -> Accepted | None:
         with imports.guarded():  # a pass needs none of these
             from softmaxkit.verify.attention import habits
 
-        narrow = self._narrow_input()
+        narrow = self._narrow_input(proven=True)
         return habits.replayed(walked, run, narrow) if narrow else None
 
-    def _last_habit(self, base: Walk, walked: Walked, run: Run) -> Accepted | None:
-        return None
+    def _with_wider_logits(self, base: Walk, walked: Walked, run: Run, notes: list[str], found: Diagnosis) -> Verdict:
+        return self._record(walked, notes, found)  # Attention's logits are never saved.
 
     def _diagnosis(self, base: Walk, walked: Walked, grid: Precision | None) -> Diagnosis:
         with imports.guarded():

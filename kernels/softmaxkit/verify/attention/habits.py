@@ -16,6 +16,7 @@ from softmaxkit.verify.check.walk import Accepted, Run, Walked
 from softmaxkit.verify.precision import Precision
 
 TRIED_QUERIES, TRIED_KEYS, MOST_REGIONS = 16, 1 << 13, 4  # in a region, and over all regions
+GROSS = 100  # An error of this many tolerances isn't worth trying habits on if rows are long, which takes seconds.
 MOST_LEFT = 0.5  # of the failing rows tried, beside a habit
 
 
@@ -34,12 +35,22 @@ def replayed(walked: Walked, run: Run, narrow: Precision) -> Accepted | None:
                 f"q, k and v hold {narrow.name} values, so the weights may be rounded to that too", run(habit)
             )
     before = _shares(walk, regions)
-    if np.median(before[before > 1]) > 100:
-        return None  # far more than rounding, and the replays of a long row take time
+    if walk.heads.shape[3] > TRIED_KEYS and np.median(before[before > 1]) > GROSS:
+        return None
     trials = [(_shares(habit, regions), note, habit) for note, habit in _habits(walk, narrow)]
-    after, note, habit = min(trials, key=lambda trial: float(np.fmin(trial[0], 10).sum()))
+    trials.sort(key=lambda trial: float(np.fmin(trial[0], 10).sum()))
+    # Habits that agree on these rows may differ on others, so each walk's failing rows weed out the rest.
+    candidates, nearest = [(note, habit) for after, note, habit in trials if after.max() <= 1], None
+    while candidates:
+        note, habit = candidates.pop(0)
+        accepted = Accepted(note, run(habit))
+        if not accepted.walked.failing_rows:
+            return accepted
+        nearest, regions = nearest or accepted, around(walk, accepted.walked.witnesses.failing)
+        candidates = [(note, habit) for note, habit in candidates if _shares(habit, regions).max() <= 1]
+    after, note, habit = trials[0]
     is_better = np.count_nonzero(after > 1) <= MOST_LEFT * np.count_nonzero(before > 1)
-    return Accepted(note, run(habit)) if is_better and np.median(after) < np.median(before) else None
+    return nearest or (Accepted(note, run(habit)) if is_better and np.median(after) < np.median(before) else None)
 
 
 def around(walk: AttentionWalk, rows: tuple[Shape, ...]) -> list[Region]:

@@ -16,6 +16,8 @@ LOG_STEPS = 48.0  # eps of the sum's type, for its logarithm: oneDNN's is off by
 CAP_STEPS = 2.5  # eps of a capped logit, for tanh and the products on either side of it
 HUGE = 1e300  # distances are held to this, so that a product with 0 is never NaN
 MOST_DRIFT = 1e3
+MOST_LOST = 1e-3  # The most of a row's mass that a serial sum or a rounded logsumexp may lose or add.
+MOST_FITTED = 0.01  # The most that anything unknown may move a probability. LiteRT's int16 softmax needs 0.6%.
 
 
 class BoundForm(NamedTuple):
@@ -214,7 +216,8 @@ def _drift(at: At) -> Numbers:
 
 def _lost_digits(at: At, size: Numbers) -> Numbers:
     """Half a step in the entry's logit, and as much in those that make up the sum."""
-    return (size + at.row("weighted_size") / at.row("total")) * at.number("printed_eps") + at.number("printed_step")
+    lost = (size + at.row("weighted_size") / at.row("total")) * at.number("printed_eps") + at.number("printed_step")
+    return at.smaller(lost, MOST_FITTED)
 
 
 def _growth(at: At, drift: Numbers) -> Numbers:
@@ -230,9 +233,12 @@ def _saved(at: At) -> tuple[Numbers, Numbers]:
     if at.form.takes_logits:
         # Autograd keeps the output, rounded to its type.
         y = at.exp(-_distance(at)) / at.row("total")
-        saved = abs(at.row("peak")) if at.form.operation.per_row else _distance(at)
-        logarithm = at.smaller(saved, HUGE) - at.number("log_uniform") if at.form.operation.logarithmic else 0.0
-        drift = _drift(at) + (1.0 + logarithm) * at.number("eps_out")
+        drift = _drift(at) + at.number("eps_out")
+        if at.form.operation.per_row:
+            lse = at.smaller(abs(at.row("peak")), HUGE) - at.number("log_uniform")
+            drift = drift + at.smaller(lse * at.number("eps_out"), MOST_LOST)
+        elif at.form.operation.logarithmic:
+            drift = drift + (_distance(at) - at.number("log_uniform")) * at.number("eps_out")
     elif at.form.operation.logarithmic:
         y, drift = at.exp(at.entry("x")), abs(at.entry("x")) * at.number("eps_compute")
     else:

@@ -144,7 +144,7 @@ class Judge:
         floor = max(out.floor, compute.floor)
         lowest, highest = out.coding.ends if out.coding else (-math.inf, math.inf)
         printed = tolerance.printed or precision_of(F64)
-        return {
+        return out.resolution(tolerance.atol is None) | {
             "lowest": lowest,
             "highest": highest,
             "printed_eps": printed.eps / 2,

@@ -3,14 +3,12 @@
 from typing import Any
 
 from softmaxkit import signatures
-from softmaxkit.arrays.memory import HOST
 from softmaxkit.operands import OPERANDS
 from softmaxkit.operations import Op
 from softmaxkit.options import LAST_AXIS, Axes, Options
 from softmaxkit.signatures import Keyword
-from softmaxkit.sources import InMemory
 from softmaxkit.streaming import DEFAULT_BUDGET
-from softmaxkit.verify.arguments import compute_name, limits_of, source_of
+from softmaxkit.verify.arguments import compute_name, limits_of, operands_of, source_of
 from softmaxkit.verify.check.checking import Check
 from softmaxkit.verify.records import Verdict
 from softmaxkit.verify.tolerance import Compute, EmptyPolicy, Tolerance
@@ -42,10 +40,7 @@ def check(
     rows: a mask with a value for each row, true for those to compare.
     """
     limits, keywords["x"] = limits_of(max_memory, keywords.pop("threads", None)), x
-    given = {name: keywords.pop(operand.keyword, None) for name, operand in OPERANDS.items()}
-    inputs = {
-        name: InMemory(HOST.accept(name, value)) for name, value in given.items() if value is not None or name == "x"
-    }
+    inputs = operands_of({name: keywords.pop(operand.keyword, None) for name, operand in OPERANDS.items()})
     options, tolerance = Options(op=op, axis=axis, **keywords), Tolerance(compute_name(compute), rtol, atol, empty_rows)
     counted = None if rows is None else source_of("rows", rows)
     return Check(options, inputs, source_of("observed", observed), tolerance, counted).verdict(limits)

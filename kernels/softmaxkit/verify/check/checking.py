@@ -60,24 +60,26 @@ class Check:
         def run(walk: Walk) -> Walked:
             return walk.run(limits, progress, with_maps, independent)
 
-        found = None if independent else self._found()
-        is_own = found is not None and self._is_own_type(found)
+        shown = None if independent else self._found()
+        found = shown and shown.precision
+        is_own = shown is not None and shown.is_proven and self._holding(proven=True) == found
         walked = self._at_precision(run, found, is_own)
-        notes = (
-            [wording.found_precision(found, self.walk.observed.dtype, is_own)]
-            if found and walked.walk.tolerance.found
-            else []
-        )
+        is_own = is_own and walked.walk.tolerance.found is not None
+        notes = []
+        if found and walked.walk.tolerance.found:
+            notes.append(wording.found_precision(found, self.walk.observed.dtype, is_own))
         if not walked.failing_rows:
-            return self._record(walked, notes, Diagnosis([], wording.nothing_compared(walked.tally.errors())))
-        base, has_habits = walked.walk, not independent and (is_own or not found)
+            return self._record(walked, notes, Diagnosis([], None))
+        base = walked.walk
+        # On a grid that was only found, nothing may pass.
+        has_habits = not independent and (is_own or base.tolerance.found == self.walk.tolerance.found)
         if has_habits and (habit := self._habit(walked, run)):
             walked, notes = habit.walked, [*notes, habit.note]
         if not walked.failing_rows:
             return self._record(walked, notes, Diagnosis([], None))
         diagnosis = self._diagnosis(base, walked, None if is_own else found)
-        if has_habits and not diagnosis.causes and (habit := self._last_habit(base, walked, run)):
-            return self._record(habit.walked, [*notes, habit.note], Diagnosis([], None))
+        if has_habits and not diagnosis.causes:
+            return self._with_wider_logits(base, walked, run, notes, diagnosis)
         return self._record(walked, notes, diagnosis)
 
     def reproduction(self, failing_rows: Sequence[Shape]) -> Reproduction:
@@ -87,13 +89,23 @@ class Check:
         with imports.guarded():  # a pass needs none of these
             from softmaxkit.verify.check import habits
 
-        return habits.replayed(walked, run, self._narrow_input())
+        return habits.replayed(walked, run, self._narrow_input(proven=True))
 
-    def _last_habit(self, base: Walk, walked: Walked, run: Run) -> Accepted | None:
+    def _with_wider_logits(self, base: Walk, walked: Walked, run: Run, notes: list[str], found: Diagnosis) -> Verdict:
+        """Judge a failure that has no cause: the runtime may have kept wider logits than the ones that were saved."""
         with imports.guarded():
-            from softmaxkit.verify.check import habits
+            from softmaxkit.verify.check import wider_logits
 
-        return habits.fitted(base, walked, run, self._narrow_input())
+        narrow = self._narrow_input(proven=True)
+        if narrow and (habit := wider_logits.accepted(base, walked, run, narrow)):
+            return self._record(habit.walked, [*notes, habit.note], Diagnosis([], None))
+        if narrow and wider_logits.could_explain(base, walked, narrow):
+            # A fit that is free to move every logit matches many faults too. Their errors have a pattern.
+            if found.pattern and found.pattern.kind == "scattered":
+                found = found._replace(causes=[wider_logits.cause(narrow)])
+            else:
+                notes = [*notes, wider_logits.doubt(narrow)]
+        return self._record(walked, notes, found)
 
     def _diagnosis(self, base: Walk, walked: Walked, grid: Precision | None) -> Diagnosis:
         with imports.guarded():
@@ -101,32 +113,34 @@ class Check:
 
         return diagnose(self._evidence(base, walked, grid))
 
-    def _holding(self) -> Precision:
-        """That of the input's values."""
-        return holding(self.walk.inputs["x"])
+    def _holding(self, proven: bool) -> Precision:
+        """Return the precision of the input's values. See `holding`."""
+        return holding(self.walk.inputs["x"], proven)
 
-    def _found(self) -> Precision | None:
-        if self.walk.tolerance.found:
+    def _found(self) -> glimpses.Found | None:
+        """Return the precision that the result's values show, if it is coarser than the one that is stated."""
+        if self.walk.tolerance.found or not self.walk.tolerance.is_derived:
             return None
-        found, declared = glimpses.found_precision(self.walk.observed), self.walk.judge.out
-        is_coarser = found and (found.eps > declared.eps or found.is_uniform)
-        return found if is_coarser and self.walk.tolerance.is_derived else None
+        found = glimpses.found_precision(self.walk.observed)
+        return (
+            found if found and (found.precision.eps > self.walk.judge.out.eps or found.precision.is_uniform) else None
+        )
 
-    def _is_own_type(self, found: Precision) -> bool:
-        """Whether input and result are both of one narrow float type, and were only saved in a wider one."""
-        return found.dtype is not None and found.dtype.itemsize > 1 and self._holding() == found
-
-    def _narrow_input(self) -> Precision | None:
-        held = self._holding()
+    def _narrow_input(self, proven: bool) -> Precision | None:
+        held = self._holding(proven)
         return held if held.dtype is not None and held.dtype.itemsize == 2 else None
 
     def _at_precision(self, run: Run, found: Precision | None, is_own: bool) -> Walked:
-        """What lies beyond a coarse grid is the worse fault. If nothing does, the grid itself is one."""
+        """Walk at the precision found, since a fault beyond it is the worse one. Without one, the grid is the fault.
+
+        `is_own` says that input and result are of one narrow type, and were only saved in a wider one. Then the
+        result may pass at that precision, provided that the walk finds every value to be of that type.
+        """
         if found:
             observed = glimpses.OnGrid(self.walk.observed, found)
             tolerance = replace(self.walk.tolerance, found=found)
             walked = run(replace(self.walk, observed=observed, tolerance=tolerance))
-            if walked.failing_rows or (is_own and observed.holds):
+            if observed.holds if is_own else walked.failing_rows:
                 return walked
         return run(self.walk)
 
@@ -141,20 +155,20 @@ class Check:
             highest_logit=walked.tally.largest.get("peak", 0.0),
             blocked=self.blocked,
             coarse_grid=grid,
-            narrow_input=self._narrow_input(),
+            narrow_input=self._narrow_input(proven=False),
         )
 
     def _record(self, walked: Walked, notes: list[str], diagnosis: Diagnosis) -> Verdict:
         tally, judge, x = walked.tally, walked.walk.judge, self.walk.inputs["x"]
         errors, problem = tally.errors(), self.problem
-        direction = " backward" * problem.backward
+        direction, pattern = " backward" * problem.backward, diagnosis.pattern or wording.nothing_compared(errors)
+        is_inferred = walked.walk.tolerance.found != self.walk.tolerance.found or judge.out.dtype is None
+        idle_rows = tally.counts["empty"] + tally.counts["nan_rows"]
         return Verdict(
             passed=not errors.failing_rows and errors.finite_entries > 0,
-            summary=wording.verdict(
-                errors, diagnosis.causes, diagnosis.pattern, tally.counts["empty"] + tally.counts["nan_rows"]
-            ),
+            summary=wording.verdict(errors, diagnosis.causes, pattern, idle_rows, judge.out if is_inferred else None),
             causes=diagnosis.causes,
-            pattern=diagnosis.pattern,
+            pattern=pattern,
             plots=(diagnosis.plot,) if diagnosis.plot else (),
             notes=(*wording.declared_precision(self.walk.tolerance, errors), *notes),
             errors=errors,
@@ -188,7 +202,7 @@ class Check:
 
 
 def as_declared(tolerance: Tolerance, observed: Source, inputs: Mapping[str, Source]) -> Tolerance:
-    """With the precision of codes and printed digits. Inputs with only a few digits were typed, and so are exact."""
+    """With the precision of codes and printed digits. Inputs with only a few digits count as exact."""
     declared = filter(None, (declared_by(inputs[name]) for name in ("x", "dy") if name in inputs))
     rounded = [one for one in declared if not one.coding and max(one.eps, one.floor) <= COARSEST_PRINTED]
     return replace(
@@ -196,8 +210,10 @@ def as_declared(tolerance: Tolerance, observed: Source, inputs: Mapping[str, Sou
     )
 
 
-def holding(source: Source) -> Precision:
-    return glimpses.found_precision(source) or precision_of(source.dtype)
+def holding(source: Source, proven: bool) -> Precision:
+    """Return the precision of a tensor's values. A pass may rest only on a `proven` one, a diagnosis on any."""
+    found = glimpses.found_precision(source)
+    return found.precision if found and (found.is_proven or not proven) else precision_of(source.dtype)
 
 
 def _placed(geometry: Geometry, observed: Source, per_row: bool) -> Source:

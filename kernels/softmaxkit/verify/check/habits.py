@@ -1,6 +1,7 @@
 """Ways of computing a softmax that are right, although they err by more than the bound.
 
-Each is replayed on some failing rows and then on the whole tensor, within the usual bound. None widens that.
+Each is recomputed on some failing rows and then on the whole tensor, and must match within the usual bound. Where one
+has a number to fit, that moves no probability by `MOST_FITTED`.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from softmaxkit.errors import BackendError, InputError
 from softmaxkit.problem import Problem
 from softmaxkit.sources import InMemory, Region, Source, compact_strides, everything, memory_order, read_under
 from softmaxkit.streaming import Limits
+from softmaxkit.verify.bound.allowance import MOST_FITTED, MOST_LOST
 from softmaxkit.verify.bound.roundings import ROUNDINGS, stepwise_logits
 from softmaxkit.verify.check.reproduction import reproduce
 from softmaxkit.verify.check.walk import Accepted, Run, Walk, Walked
@@ -27,7 +29,6 @@ from softmaxkit.verify.precision import Precision
 TRIED_ROWS = 16
 LONGEST_ROW = 1 << 21
 FIXED_STEP = 2.0**-14  # a table of exp in 16 bits gives no less, and errs by no more
-MOST_LOST = 1e-3  # of a row's mass, in a serial sum
 
 
 class Habit(NamedTuple):
@@ -37,19 +38,8 @@ class Habit(NamedTuple):
 
 
 def replayed(walked: Walked, run: Run, narrow_input: Precision | None) -> Accepted | None:
-    """The habit that needs no fitting and mends the failing rows. Others may still fail under it."""
-    return _best(walked.walk, walked, run, list(_exact_habits(walked.walk, narrow_input)))
-
-
-def fitted(walk: Walk, walked: Walked, run: Run, narrow_input: Precision | None) -> Accepted | None:
-    """The habit that fits much, and so must wait until no cause has. It counts only if everything then passes."""
-    if not narrow_input or walk.tolerance.compute or "sinks" in walk.inputs:
-        return None
-    note = (
-        f"the runtime kept wider logits than the {narrow_input.name} copy that was saved; save them as f32 to be sure"
-    )
-    accepted = _best(walk, walked, run, [Habit(note, partial(replace, adjust=partial(_unrounded, narrow_input)))])
-    return accepted if accepted and not accepted.walked.failing_rows else None
+    """Return the habit that mends the failing rows. Others may still fail under it."""
+    return best(walked.walk, walked, run, list(_exact_habits(walked.walk, narrow_input)))
 
 
 def _exact_habits(walk: Walk, narrow: Precision | None) -> Iterator[Habit]:
@@ -60,27 +50,40 @@ def _exact_habits(walk: Walk, narrow: Precision | None) -> Iterator[Habit]:
     if (coding := walk.judge.out.coding) and coding.dtype.itemsize == 2 and not walk.options.operation.logarithmic:
         note = "the exponentials were held in 16-bit fixed point, as in LiteRT, which moves the sum of a wide row"
         yield Habit(note, partial(replace, adjust=_in_fixed_point))
-    elif "sinks" not in walk.inputs and walk.judge.compute_dtype == F32:
+        return
+    if "sinks" not in walk.inputs:
+        dtype = walk.judge.compute_dtype
+        note = f"each row's logsumexp was rounded before it was subtracted, which moved it by less than {MOST_LOST:.1%}"
+        yield Habit(note, partial(replace, adjust=partial(_with_rounded_total, dtype, walk.judge.form.rounds_logits)))
+    if "sinks" not in walk.inputs and walk.judge.compute_dtype == F32:
         note = f"each row was summed one entry after another in f32, which moved its mass by less than {MOST_LOST:.1%}"
         yield Habit(note, partial(replace, adjust=_summed_serially))
 
 
-def _best(walk: Walk, walked: Walked, run: Run, habits: list[Habit]) -> Accepted | None:
-    if (
-        not (habits and walk.judge.has_mass and walk.tolerance.is_derived)
-        or walk.judge.problem.row_length > LONGEST_ROW
-    ):
-        return None
+def best(walk: Walk, walked: Walked, run: Run, habits: list[Habit]) -> Accepted | None:
+    """Return the first habit under which the whole tensor passes or, failing that, the one that mends most."""
+    tried, left = rows_left(walk, walked, habits)
+    nearest = None
+    for count, habit in sorted(zip(left, habits, strict=False), key=lambda pair: pair[0]):
+        if count <= (tried * 2 // 3 if habit.is_exact and not nearest else 0):
+            with suppress(BackendError, InputError):  # a row doesn't fit the memory budget
+                accepted = Accepted(habit.note, run(habit.applied(walk)))
+                if not accepted.walked.failing_rows:
+                    return accepted
+                nearest = nearest or accepted
+    return nearest
+
+
+def rows_left(walk: Walk, walked: Walked, habits: list[Habit]) -> tuple[int, list[int]]:
+    """Try habits on a few failing rows. Return their number, and how many still fail under each; none if none apply."""
+    judge = walk.judge
+    if not (judge.has_mass and walk.tolerance.is_derived) or judge.problem.row_length > LONGEST_ROW:
+        return 0, []
     rows, options, tensors = reproduce(walk, walked.witnesses.failing, TRIED_ROWS)
     held: dict[str, Source] = {name: InMemory(one.read(everything(one.shape))) for name, one in tensors.items()}
     observed = held.pop("observed")
     trial = Walk(options, held, observed, walk.tolerance)
-    left = [habit.applied(trial).run(Limits(1 << 30, 1), independent=True).failing_rows for habit in habits]
-    habit = habits[left.index(min(left))]
-    if min(left) <= (len(rows) * 2 // 3 if habit.is_exact else 0):
-        with suppress(BackendError, InputError):  # a row doesn't fit the memory budget
-            return Accepted(habit.note, run(habit.applied(walk)))
-    return None
+    return len(rows), [one.applied(trial).run(Limits(1 << 30, 1), independent=True).failing_rows for one in habits]
 
 
 def _with_rounded_logits(dtype: DType, rounding: str, walk: Walk) -> Walk:
@@ -109,9 +112,26 @@ def _in_fixed_point(problem: Problem, readers: Readers, region: Region) -> Array
     tiny = np.count_nonzero((right > 0) & (right < peak * FIXED_STEP), axes, keepdims=True)
     noise = np.sqrt(problem.row_length) * FIXED_STEP * peak
     with np.errstate(all="ignore"):
-        return np.asarray(
-            right * np.clip(np.nan_to_num(seen / peak), 1 / (1 + tiny * FIXED_STEP * peak + noise), 1 + noise)
-        )
+        factor = np.clip(np.nan_to_num(seen / peak), 1 / (1 + tiny * FIXED_STEP * peak + noise), 1 + noise)
+    return np.asarray(right * np.clip(factor, 1 - MOST_FITTED, 1 + MOST_FITTED))
+
+
+def _with_rounded_total(dtype: DType, rounds_logits: bool, problem: Problem, readers: Readers, region: Region) -> Array:
+    """Return exp(z - logsumexp), the textbook formula, with a logsumexp that was rounded up or down to `dtype`."""
+    x, right, seen = (readers[name](region).astype(F64) for name in ("x", "expected", "observed"))
+    bias, axes = readers["bias"](region).astype(F64) if "bias" in readers else 0.0, problem.axes
+    logarithmic = problem.operation.logarithmic
+    with np.errstate(all="ignore"):
+        peak = np.where(readers["kept"](region), reference.logits(problem, x, bias), -np.inf).max(axes, keepdims=True)
+        top = right.max(axes, keepdims=True)
+        log_sum = -(top if logarithmic else np.log(top))
+        shift = np.log((np.exp(seen) if logarithmic else seen).sum(axes, keepdims=True))
+        used = (peak + (log_sum - shift)).astype(dtype)
+        step = np.spacing(np.abs(used)).astype(F64)
+        # Logits that were rounded themselves have moved their logsumexp by up to a step more, and by any amount.
+        shift, most = (shift, 2 * step) if rounds_logits else (log_sum - (used.astype(F64) - peak), step)
+        shift = np.where(np.abs(shift) < np.minimum(most, MOST_LOST), shift, 0.0)
+        return np.asarray(right + shift if logarithmic else right * np.exp(shift))
 
 
 def _summed_serially(problem: Problem, readers: Readers, region: Region) -> Array:
@@ -123,22 +143,3 @@ def _summed_serially(problem: Problem, readers: Readers, region: Region) -> Arra
         factor = (rows.sum(1, dtype=F64) / np.cumsum(rows, 1)[:, -1]).reshape(peak.shape)
         factor = np.where(np.abs(factor - 1) < MOST_LOST, factor, 1.0)
     return np.asarray(right + np.log(factor) if problem.operation.logarithmic else right * factor)
-
-
-def _unrounded(precision: Precision, problem: Problem, readers: Readers, region: Region) -> Array:
-    """The result for logits that round to the stored ones, and come as near to the observed values as those can."""
-    x, right, seen = (readers[name](region).astype(F64) for name in ("x", "expected", "observed"))
-    logarithmic, axes = problem.operation.logarithmic, problem.axes
-    with np.errstate(all="ignore"):
-        log_right, log_seen = (right, seen) if logarithmic else (np.log(right), np.log(seen))
-        gap = log_seen - log_right
-        telling = np.isfinite(gap)
-        half_step = np.ldexp(precision.eps / 4, np.frexp(x)[1]) * (x != 0)
-        room = np.where(telling, np.abs(half_step * reference.slope(problem, x)), 0.0)
-        noise = np.abs(seen) * precision.eps / 2 + precision.floor
-        reach = room + (noise if logarithmic else noise / seen)
-        low = (gap - reach).max(axes, keepdims=True, where=telling, initial=-np.inf)
-        high = (gap + reach).min(axes, keepdims=True, where=telling, initial=np.inf)
-        moved = log_right + np.clip(np.nan_to_num(gap - (low + high) / 2), -room, room)
-        moved -= np.log(np.exp(moved).sum(axes, keepdims=True))
-        return np.where(np.isfinite(log_right), moved if logarithmic else np.exp(moved), right)

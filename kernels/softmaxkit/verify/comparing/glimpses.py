@@ -1,6 +1,7 @@
 """Quick looks at a tensor, before it is walked: they depend on its values and shape, and not on its order in memory."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,9 +33,16 @@ def _box(shape: Shape, entries: int) -> Shape:
     return tiles.grow((1,) * len(shape), shape, tuple(range(len(shape))), entries)
 
 
-def found_precision(source: Source) -> Precision | None:
-    """The grid that a sample of the values lies on, if it is coarser than their type's."""
-    if not dtypes.is_float(source.dtype) or math.prod(source.shape) < 2:
+class Found(NamedTuple):
+    """A precision that a tensor's values show, and that is coarser than their type's."""
+
+    precision: Precision
+    is_proven: bool  # Only then may a verdict assume it. Otherwise it can only explain a failure.
+
+
+def found_precision(source: Source) -> Found | None:
+    """Return the grid that a sample of the values lies on, if it is coarser than their type's."""
+    if not dtypes.is_float(source.dtype):
         return None
     last = tuple(
         slice(end - step, end) for end, step in zip(source.shape, _box(source.shape, FIRST_ENTRIES), strict=True)
@@ -42,8 +50,11 @@ def found_precision(source: Source) -> Precision | None:
     sizes = precision.telling_sizes(source.read(last))
     if len(sizes) >= FIRST_SIZES and source.dtype.itemsize > 2 and not precision.shown_by(sizes, source.dtype):
         return None
-    values = np.concatenate([source.read(box).ravel() for box in boxes(source.shape)])
-    return precision.shown_by(precision.telling_sizes(values), source.dtype)
+    if math.prod(source.shape) > FIRST_ENTRIES:
+        sizes = precision.telling_sizes(np.concatenate([source.read(box).ravel() for box in boxes(source.shape)]))
+    proven = precision.proven_by(sizes, source.dtype)
+    shown = proven or precision.shown_by(sizes, source.dtype)
+    return shown and Found(shown, proven is not None)
 
 
 class OnGrid:

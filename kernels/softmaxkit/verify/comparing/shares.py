@@ -29,12 +29,13 @@ def measures(at: Entries[Any], pair: Pair) -> dict[str, Term]:
     share = share_of(at, pair)
     error = at.where(pair.excused, 0.0, pair.error)
     ulps, relative = in_units(at, error, pair.expected)
+    is_ordinary = (pair.expected > HIGHEST_FILL) & (pair.expected < math.inf)
     return {
         "share": Term("each", share),
         "worst": Term("most", share),
         "both_nan": at.count(at.is_nan(pair.expected) & at.is_nan(pair.observed)),
         "finite": at.count(abs(pair.expected) < math.inf),
-        "telling": at.count((pair.expected > HIGHEST_FILL) & (pair.expected < math.inf) & (abs(pair.expected) > 0.0)),
+        "telling": at.count(is_ordinary & (abs(pair.expected) > at.number("resolution"))),
         "widest": Term("most", at.where(pair.excused, 0.0, pair.allowed)),
         "largest_error": Term("most", error),
         "largest_ulps": Term("most", ulps),

@@ -63,6 +63,9 @@ class Tally:
         self.count({"rows": rows, "failing_rows": np.count_nonzero(failing)})
         chosen = slice(None) if counted is None else counted
         self.count({name: slab.rows[name][chosen].sum() for name in ("both_nan", "finite", "telling")})
+        if self.numbers["resolution"]:
+            unresolved = (slab.rows["telling"] == 0) & (slab.rows["largest_error"] > 0)
+            self.count({"unresolved_rows": np.count_nonzero(unresolved[chosen])})
         self.raise_to(counted, {"share": share} | {name: slab.rows[name] for name in LARGEST})
         if failing.any():
             self.marks.add_rows(slab, failing)
@@ -89,6 +92,10 @@ class Tally:
         terms = interpreter.evaluate(shares.sampled, None, shape, operands, {}, self.numbers)
         ulps, relative = np.sort(terms["ulps"], None), np.sort(terms["relative"], None)
         below = [0, *np.searchsorted(ulps, BIN_EDGES, "right").tolist()]
+        # Beside NaN, the zeros and fills that a mask leaves prove nothing. Nor do zeros that a short format printed.
+        is_blank = not counts["telling"] and (
+            counts["both_nan"] or (counts["unresolved_rows"] and self.numbers["printed"])
+        )
         return Errors(
             worst_share=largest["share"],
             rows=counts["rows"],
@@ -96,9 +103,9 @@ class Tally:
             skipped_rows=all_rows - counts["rows"],
             entries=counts["rows"] * (self.size // all_rows),
             failing_entries=counts["failing"],
-            # Beside NaN, the zeros and fills that a mask leaves prove nothing.
-            finite_entries=counts["finite"] if counts["telling"] or not counts["both_nan"] else 0,
+            finite_entries=0 if is_blank else counts["finite"],
             both_nan=counts["both_nan"],
+            unresolved_rows=counts["unresolved_rows"],
             largest_error=max(largest["largest_error"], 0.0),
             worst=tuple(self.spots),
             ulps=percentiles(ulps, largest["largest_ulps"]),

@@ -57,6 +57,8 @@ def _accounts(sample: Sample, known: Table) -> Iterator[list[Cause]]:
 def _coarsely(sample: Sample) -> Sample | None:
     """Beside a gross fault, a kernel may round its scores to 16 bits, or have a quick exp. Neither should hide it."""
     narrow, tolerance = sample.origin.evidence.narrow_input, sample.tolerance
+    if sample.origin.shows_entries and sample.eps_out < ROUGH.eps and not sample.backward and _is_only_sums(sample):
+        return None  # Within each row it is exact, so it does neither, and a wider bound would only admit wrong causes.
     if narrow and not sample.origin.evidence.tolerance.compute:
         tolerance = replace(tolerance, compute=narrow.name)  # type: ignore[arg-type]
     elif sample.eps_out < ROUGH.eps and tolerance.is_derived and not tolerance.found:

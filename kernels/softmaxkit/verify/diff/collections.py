@@ -30,10 +30,12 @@ def overall(tensors: dict[str, Difference], only_in_a: list[str], only_in_b: lis
     if not tensors and not alone:
         raise EmptyError("neither side has any entries, so there is nothing to compare")
     summary = f"All {len(tensors):,} pairs of tensors match" if tensors else "No tensor has a partner"
+    if precisions := sorted({one.precision for one in tensors.values() if one.precision}):
+        summary += f", at the precision of {' and '.join(precisions)}"
     if failing:
         summary = f"{len(failing):,} of {len(tensors):,} pairs of tensors fail, first {failing[0]}"
     summary += f"; {alone:,} found on one side only" * bool(alone)
-    summary += wording.shared_nans(sum(one.errors.both_nan for one in tensors.values() if one.errors)) + "."
+    summary += wording.not_compared_in(*(one.errors for one in tensors.values() if one.errors)) + "."
     return Difference(
         passed=not (failing or alone),
         summary=next(iter(tensors.values())).summary if len(tensors) == 1 and not alone else summary,

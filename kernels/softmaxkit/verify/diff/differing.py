@@ -1,7 +1,7 @@
 """`diff`: compares any two tensors, as values or as distributions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -32,6 +32,8 @@ from softmaxkit.verify.records import Difference, Errors, Pattern, Plot
 _OTHER_SHAPE = Pattern("misplaced", "the shapes differ", "a reshape, a transpose or padding", ())
 SLOPE_SUMS = ("lean", "lean_squared", "weight")
 LARGEST_ORDINARY = 1e30  # a magnitude above this leaves no room to tell fills from values
+MAGNIFIED = 4.0  # Right f32 exports of ViT and distilgpt2 needed up to this many allowances for their probabilities.
+NOISE_STEPS = 64.0  # A sum that should be 0 leaves some eps of its terms. Attention's dQ was measured at up to 20.
 STANDARD_ERRORS = 3.0
 MOST_PROBABILITY = 1.02  # a probability of 1 that was rounded up
 
@@ -78,34 +80,36 @@ def _at_found_precision(
     progress: Progress,
     with_maps: bool,
 ) -> Difference:
-    """A side that holds a narrower float type counts as of that type. Steps and digits must be `stated`."""
+    """A side that is proven to hold f32, f16 or bf16 values counts as of that type. All else must be `stated`."""
     declared = reduce(
         Precision.coarser, filter(None, stated.values()), precision_of(a.dtype).coarser(precision_of(b.dtype))
     )
-    sides, notes, precision = {"A": a, "B": b}, {}, declared
+    sides, found, precision = {"A": a, "B": b}, {}, declared
     for name, source in sides.items() if rule.rtol is None and rule.atol is None and not rule.is_by_kl else ():
-        found = None if stated[name] else glimpses.found_precision(source)
-        if found and found.dtype and found.eps > declared.eps:
-            sides[name], precision = glimpses.OnGrid(source, found), precision.coarser(found)
-        if found and (found.eps > declared.eps or found.is_uniform):
-            notes[name] = found
+        one = None if stated[name] else glimpses.found_precision(source)
+        if one and (one.precision.eps > declared.eps or one.precision.is_uniform):
+            found[name] = one
+            if one.is_proven:
+                sides[name], precision = glimpses.OnGrid(source, one.precision), precision.coarser(one.precision)
     difference = diff(sides["A"], sides["B"], precision).difference(progress, with_maps)
     if not all(getattr(side, "holds", True) for side in sides.values()):
-        return diff(a, b, declared).difference(progress, with_maps)
+        difference, found = diff(a, b, declared).difference(progress, with_maps), {}
     told = [
-        wording.found_precision(found, sides[name].dtype, False, f"{name} holds")
-        if found.dtype
-        else _coarseness(name, found)
-        for name, found in notes.items()
-        if found.dtype or not difference
+        wording.found_precision(one.precision, sides[name].dtype, False, f"{name} holds")
+        if one.is_proven
+        else _coarseness(name, one.precision)
+        for name, one in found.items()
+        if one.is_proven or not difference
     ]
     told += [f"{name} has {one.name}, which the allowance includes" for name, one in stated.items() if one]
     return replace(difference, notes=(*told, *difference.notes))
 
 
 def _coarseness(side: str, found: Precision) -> str:
+    """Explain a grid that may be chance. Only the user can say that it was meant."""
+    held = f"values that {found.name} can hold" if found.dtype else found.name
     tolerance = f"an atol of {found.floor:.3g}" if found.is_uniform else f"an rtol of {found.eps:.3g}"
-    return f"{side} holds only {found.name}, which {tolerance} would allow for"
+    return f"{side} has only {held}; if it was rounded to that, give {tolerance}"
 
 
 def _logical(source: Source, options: Options, rank: int) -> Source:
@@ -158,6 +162,7 @@ class _Diff:
         by_rows = self.needs_magnitude and rule.kind == "values"
         self.form = DiffForm(rule.kind, self.integers, by_kl, not rule.has_zero, rule.rtol is None, by_rows)
         self.precision, self.b = precision, b
+        self._is_stored_precision = precision.name in [precision_of(side.dtype).name for side in (a, b)]
         # f32 holds both sides exactly, and the default floor is within its range.
         exact = all(dtypes.is_float(side.dtype) and side.dtype.itemsize <= 4 for side in (a, b))
         floored = rule.numbers(self.precision, self.integers)["atol"] >= precision_of(dtypes.F32).floor
@@ -192,7 +197,8 @@ class _Diff:
             plots=(plot,) if plot else (),
             precision=None if self.integers else self.precision.name,
             passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
-            summary=_summary(errors, slope),
+            summary=_summary(errors, slope, None if self._is_stored_precision else self.precision),
+            notes=tuple(self._advice(tally, errors)),
             errors=errors,
             rule=rule.kl_limits or by_entry,
             magnitude=magnitude.median if self.needs_magnitude else None,
@@ -200,6 +206,16 @@ class _Diff:
             maps=tally.canvas.maps if tally.canvas else None,
         )
         return self.gathered.added_to(difference, with_maps) if self.gathered else difference
+
+    def _advice(self, tally: Tally, errors: Errors) -> Iterator[str]:
+        """Say what to do if every failing row is of a kind that right results fail on."""
+        failing = errors.failing_rows
+        if failing and tally.counts["failing_distributions"] == failing and errors.worst_share <= MAGNIFIED:
+            slack = math.ceil(errors.worst_share * self.rule.slack)
+            yield f"these rows are probabilities, which magnify their logits' rounding; a slack of {slack} accepts that"
+        if failing and tally.counts["failing_tiny"] == failing:
+            atol = float(f"{2 * errors.largest_error:.1g}")
+            yield f"these rows are tiny beside the rest; if they are rounding noise around 0, give an atol of {atol:g}"
 
     def _pattern(
         self, tally: Tally, witnesses: Witnesses, errors: Errors, slope: _Slope | None
@@ -217,15 +233,20 @@ class _Diff:
 
     def _numbers(self, magnitude: Magnitude) -> dict[str, float]:
         precision = self.precision
-        return self.rule.numbers(precision, self.integers) | {
-            "magnitude": magnitude.median,
-            "fills_from": magnitude.fills_from,
-            "max_kl": self.rule.row_limit,
-            "inverse_eps": 1 / precision.eps,
-            "floor": precision.floor,
-            "smallest_normal": precision.smallest_normal,
-            "least_sloped": 2 * precision.smallest_normal,  # below, rounding and flushing are not relative
-        }
+        rule = self.rule
+        return (
+            precision.resolution(rule.atol is None and not rule.is_by_kl)
+            | rule.numbers(precision, self.integers)
+            | {
+                "magnitude": magnitude.median,
+                "fills_from": magnitude.fills_from,
+                "max_kl": self.rule.row_limit,
+                "inverse_eps": 1 / precision.eps,
+                "floor": precision.floor,
+                "smallest_normal": precision.smallest_normal,
+                "least_sloped": 2 * precision.smallest_normal,  # below, rounding and flushing are not relative
+            }
+        )
 
     def _examine(self, slab: Slab, tally: Tally, witnesses: Witnesses) -> Array:
         """Returns the slab's part of the slope's sums."""
@@ -242,6 +263,9 @@ class _Diff:
             rows["finite"] = rows["telling"] = np.maximum(rows["live"] - 1, 0)
         tally.add_rows(slab, counted, share)
         witnesses.add(slab, counted, share)
+        if self.form.by_rows and (failing := (share > 1) & (True if counted is None else counted)).any():
+            kinds = {"failing_distributions": "is_distribution", "failing_tiny": "is_tiny"}
+            tally.count({name: np.count_nonzero(rows[kind][failing]) for name, kind in kinds.items()})
         chosen = slice(None) if counted is None else counted
         if self.gathered:
             self.gathered.add(slab, counted)
@@ -262,7 +286,12 @@ class _Diff:
         is_distribution = abs(rows["mass"] - 1) <= rules.MASS_SLACK
         with np.errstate(all="ignore"):
             raised = np.ldexp(slab.numbers["magnitude"], doublings * few_low)
-            rows["magnitude"] = np.fmin(raised, rules.MOST_MEANS * rows["size"] / rows["sized"])
+            mean, reference = rows["size"] / rows["sized"], precision_of(self.a.dtype)
+            noise = NOISE_STEPS * min(reference.eps, precision_of(dtypes.F32).eps) * slab.numbers["magnitude"]
+            rows["is_tiny"] = mean < noise
+            # To a reference that is finer than the comparison, a row of its own rounding noise is a row of zeros.
+            is_zero = rows["is_tiny"] & (reference.eps < self.precision.eps)
+            rows["magnitude"] = np.where(is_zero, raised, np.fmin(raised, rules.MOST_MEANS * mean))
         rows["is_distribution"] = is_distribution.astype(np.float64)
 
     def _survey(self, slab: Slab) -> None:
@@ -298,11 +327,11 @@ def _grid(a: Source, b: Source, axes: Shape, limits: Limits) -> Grid:
     return Grid(shape, axes, memory_order(a), fit.tile, threads, math.prod(shape) > MOST_INTERPRETED)
 
 
-def _summary(errors: Errors, slope: _Slope | None) -> str:
+def _summary(errors: Errors, slope: _Slope | None, precision: Precision | None) -> str:
     if errors.failing_rows:
         sentence = wording.disagreement(errors, "distribution")
     elif slope and slope.share > 1:
         sentence = f"B is {slope.factor:.6g} times A throughout, which rounding doesn't explain"
     else:
-        sentence = wording.agreement(errors)
-    return f"{sentence}{wording.shared_nans(errors.both_nan)}."
+        sentence = wording.agreement(errors, precision)
+    return f"{sentence}{wording.not_compared_in(errors)}."

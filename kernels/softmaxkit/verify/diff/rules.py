@@ -31,16 +31,15 @@ class Steps(NamedTuple):
 
     relative: float
     absolute: float  # times the magnitude
-    distribution: float  # multiplies both in a row of probabilities, which magnify their logits' errors
     probabilities: float  # the relative one of `kind="probabilities"`
 
 
 # By the largest eps that each serves. Wide types collect a runtime's roundings; narrow ones show only the last few.
 STEPS = {
-    1e-6: Steps(256.0, 1024.0, 4.0, 2048.0),
-    1e-3: Steps(2.0, 8.0, 4.0, 4.0),
-    1e-2: Steps(2.0, 4.0, 2.0, 4.0),
-    math.inf: Steps(0.5, 0.5, 2.0, 1.0),
+    1e-6: Steps(256.0, 1024.0, 2048.0),
+    1e-3: Steps(2.0, 8.0, 4.0),
+    1e-2: Steps(2.0, 4.0, 4.0),
+    math.inf: Steps(0.5, 0.5, 1.0),
 }
 
 
@@ -102,11 +101,7 @@ class Rule:
             "half_step": eps / 2 * (self.rtol is None and self.atol is None) * (1 + eps),
             "by_shift": precision_of(F64).eps if self.has_zero else eps,
         }
-        defaults = self.rtol is None and self.atol is None
-        return {name: self.slack * value for name, value in terms.items()} | {
-            "distribution": steps.distribution if defaults else 1.0,
-            "slack": self.slack,
-        }
+        return {name: self.slack * value for name, value in terms.items()} | {"slack": self.slack}
 
 
 class DiffForm(NamedTuple):
@@ -170,6 +165,10 @@ def descend(at: At) -> dict[str, Term]:
 def measure(at: At) -> dict[str, Term]:
     pair = (_logit_pair if at.form.kind == "logits" else _value_pair)(at)
     terms = shares.measures(at, pair)
+    if at.form.equates_fills and at.form.kind != "logits":
+        # Two mask values count as equal whatever they are, so by themselves they are no comparison.
+        is_guessed = pair.excused & (pair.error > pair.allowed)
+        terms["finite"] = at.count((abs(pair.expected) < math.inf) & ~is_guessed)
     if at.form.kind == "logits":
         terms["shifted"] = Term("wide", pair.expected)
     elif at.form.default_rtol and not (at.form.integers or at.form.by_kl):
@@ -182,7 +181,6 @@ def _value_pair(at: At) -> shares.Pair:
     allowed = abs(a) * at.number("rtol")
     if at.form.by_rows:
         allowed = allowed + at.row("magnitude") * at.number("by_magnitude")
-        allowed = allowed * at.where(at.row("is_distribution") > 0.0, at.number("distribution"), 1.0)
     excused = at.flag("same") if at.form.integers else at.equal(a, b) | _alike(at, a, b)
     return shares.Pair(a, b, abs(b - a), allowed + at.number("atol"), excused)
 

@@ -45,6 +45,11 @@ def per_row(sample: Sample) -> bool:
     return sample.problem.per_row
 
 
+def subtracts_total(sample: Sample) -> bool:
+    """A forward softmax or log-softmax, or the gradient of a logsumexp: all subtract the logsumexp from the logits."""
+    return sample.backward == sample.options.operation.per_row
+
+
 # Faults in the logits, or in which of them are kept.
 AHEAD = {"empty-rows", "window-size", "causal-alignment", "mask-ignored", "mask-inverted", "mask-added"}
 AHEAD |= {"mask-broadcast", "unstated-mask", "wrong-bias", "wrong-scale", "softcap"}
@@ -61,7 +66,7 @@ class Known(NamedTuple):
 
     def serves(self, sample: Sample) -> bool:
         """With a result for each row, only faults that lie ahead of the operation can be replayed, and its own."""
-        suits = not sample.options.operation.per_row or self.id in AHEAD or self.applies is per_row
+        suits = not sample.options.operation.per_row or self.id in AHEAD or self.applies in (per_row, subtracts_total)
         return suits and self.applies(sample)
 
 
@@ -135,7 +140,7 @@ KNOWN: Table = (
           "Pass the bias on to the kernel, and add it after the scale and the cap."),
     Known("step-order", order.step_order, forward,
           "Keep the order: scale, cap, bias, temperature, mask, and then the softmax."),
-    Known("rounded-normaliser", accumulators.rounded_normaliser, forward,
+    Known("rounded-normaliser", accumulators.rounded_normaliser, subtracts_total,
           "Subtract the maximum first and the logarithm second: (x - max) - log(sum)."),
     Known("stale-sum", tiling.stale_sum, forward,
           "Multiply the running sum by exp(old maximum - new maximum) before adding a block."),

@@ -60,7 +60,9 @@ def _serial_sum(terms: Array, dtype: DType, lanes: int) -> Array:
 
 
 def rounded_normaliser(sample: Sample) -> Replays:
-    if sample.open_ended or not fitting.only_sums_differ(sample):
+    if sample.backward:
+        yield from _gradient_from_rounded_total(sample)
+    if sample.backward or sample.open_ended or not fitting.only_sums_differ(sample):
         return
     for dtype in (F32, BF16, F16, F64):
         rounded = sample.with_logits(sample.z.astype(np.promote_types(dtype, F32)).astype(F64))
@@ -71,3 +73,21 @@ def rounded_normaliser(sample: Sample) -> Replays:
         expected = sample.result_of(rounded.z - np.where(is_tie, other, nearest))
         summary = f"subtracted max + log(sum) as one {name} number, which rounds the logarithm away as the logits grow"
         yield Replay(sample, summary, {"dtype": name}, expected=expected)
+
+
+def _gradient_from_rounded_total(sample: Sample) -> Replays:
+    """PyTorch's gradient of logsumexp is exp(x - y), from the saved y, and it rounds that difference too."""
+    for dtype in () if sample.is_excerpt else (BF16, F16, F32):
+        name, total = dtypes.name_of(dtype), sample.log_total
+        summary = f"subtracted the logsumexp as one {name} number, which is too coarse for logits of this size"
+        # Its forward pass may round log(sum) before it adds the maximum, and the sum before that.
+        sums = np.exp(total - sample.peak)
+        stepwise = (
+            sample.peak + np.log(one).astype(dtype).astype(F64) for one in (sums, sums.astype(dtype).astype(F64))
+        )
+        rounded = [one.astype(dtype).astype(F64) for one in (total, *stepwise)]
+        for held in (F64, dtype):
+            weights = [np.exp((sample.z - one).astype(held).astype(F64)) for one in rounded]
+            gradients = np.stack([sample.gradient_of(one * sample.wide("dy")) for one in weights])
+            nearest = np.abs(gradients - sample.seen).sum(2).argmin(0)
+            yield Replay(sample, summary, {"dtype": name}, expected=gradients[nearest, np.arange(len(nearest))])
