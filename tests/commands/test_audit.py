@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import softmaxkit as sk
-from softmaxkit.models import engines
+from softmaxkit.models import engines, pairing
 from softmaxkit.models.calls import Call
+from softmaxkit.sources import InMemory
 from support.backends import require
 from support.graphs import F32, block, graph, microsoft, node, save
 
@@ -254,6 +255,45 @@ def test_an_export_is_traced_to_where_it_parts_from_its_source(command, eager, f
     record = command("audit", "model.onnx", "--against", "source.safetensors", "--json").record
     assert [status for _, status in kinds(record)] == ["pass", "fail" if cause else "pass"]
     assert [one["id"] for one in record["causes"][:1]] == [cause] * bool(cause)
+
+
+def test_sites_after_the_first_failure_are_not_shown_as_passing(command):
+    captured(eager=False)
+    save([*block(y="h", mask=None), *block("h")], INPUTS, SCALE)
+    record = audit(command, "--against", "source.safetensors")
+    assert [status for _, status in kinds(record)] == ["fail", "not compared"] and "1 not compared" in record["summary"]
+
+
+def test_one_wrong_row_is_not_averaged_away(command):
+    x = normal(4096, 16)
+    with sk.capture() as source:
+        torch.tensor(x).softmax(-1)
+    source.save("source.safetensors")
+    bias = np.zeros_like(x)
+    bias[7, x[7].argmax()] = 0.02
+    save([node("Add", ["x", "bias"], ["z"]), node("Softmax", ["z"], ["y"])], {"x": x}, {"bias": bias})
+    assert audit(command, "--against", "source.safetensors")["status"] == "fail"
+
+
+def test_a_right_f16_softmax_of_large_logits_passes_on_the_engines_own_logits(command):
+    x = (normal(8, 50) * 8 - 100).astype(np.float16)
+    save([node("Mul", ["x", "factor"], ["z"]), node("Softmax", ["z"], ["y"])], {"x": x}, {"factor": np.float16(1.37)})
+    record = audit(command)
+    assert record["status"] == "pass" and "Only softmax and attention were checked" in record["summary"]
+
+
+def test_pairing_reads_each_call_a_fixed_number_of_times():
+    class Counted(InMemory):
+        def read(self, region):
+            reads.append(self)
+            return super().read(region)
+
+    layers, reads, roles = 20, [], ("q", "k", "v", "observed")
+    source = pairing.Source(
+        {f"{n}.attention.{role}": Counted(normal(*X.shape)) for n in range(layers) for role in roles}
+    )
+    partners = [source.partner_of(Call("attention", dict.fromkeys(roles, X)))[0] for _ in range(layers)]
+    assert partners == [f"{n}.attention" for n in range(layers)] and len(reads) <= 5 * layers
 
 
 def test_an_export_that_lost_a_softmax_fails(command):

@@ -218,6 +218,7 @@ def cluster(command):
         yield address, workers
 
 
+@pytest.mark.long
 def test_a_cluster_that_loses_every_worker(cluster, command, monkeypatch):
     Path("jobs.txt").write_text("\n".join(chains(40)))
     address, workers = cluster

@@ -16,6 +16,7 @@ from softmaxkit.timing.workloads import GRID, Benchmark, random_cases
 from softmaxkit_cli.reports import bench
 from softmaxkit_cli.reports.terminal import console_for
 from support import backends
+from support.sampling import mostly_long
 from support.tensors import assert_refused
 
 PEERS = ["onednn", "torch", "onnxruntime", "jax", "xnnpack", "openvino"]
@@ -82,7 +83,7 @@ def small(case):
     return case._replace(shape=tuple(min(length, 9) for length in case.shape))
 
 
-@pytest.mark.parametrize("engine", PEERS)
+@mostly_long("engine", PEERS, quick=2)
 def test_bench_times_what_the_backend_runs(engine):
     backends.require(engine)
     cases = [*GRID[9:], *random_cases(32, 0)[3::4], *random_cases(32, 1)[3::4]]

@@ -66,6 +66,7 @@ def test_native_passes_every_case(kit, dtype):
     assert failures(kit, Case.run, dtype) == {}
 
 
+@pytest.mark.long
 def test_native_gives_each_cases_expected_output(kit):
     """`check` takes long rows' right values from native itself, so those need the NumPy definition's file."""
     folders = [path.parent for path in kit.glob("*/case.json")]

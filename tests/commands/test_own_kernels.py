@@ -1,6 +1,7 @@
 """The user's own kernel as a backend."""
 
 import shutil
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,12 @@ KERNEL(fragile) {
     right(x, y, rows, length);
 }
 KERNEL(idle) {}
+KERNEL(before) { right(x, y, rows, length); y[-1] = 0; }
+KERNEL(nan_after) { right(x, y, rows, length); y[rows * length] = NAN; }
+KERNEL(scales_after) { right(x, y, rows, length); y[rows * length + 3] *= 0.5f; }
+KERNEL(in_input) { right(x, y, rows, length); ((float *)x)[5] = 0; }
+KERNEL(after_input) { right(x, y, rows, length); ((float *)x)[rows * length] = 0; }
+KERNEL(once) { static int calls; if (!calls++) right(x, y, rows, length); }
 void backward(const float *y, const float *dy, float *dx, int64_t rows, int64_t length) {
     for (int64_t i = 0; i < rows * length; i++) dx[i] = y[i] * (1 - y[i]) * dy[i];
 }
@@ -44,6 +51,9 @@ def usual(x):
     print("a line that must not reach the report")
     terms = np.exp(x - x.max(1, keepdims=True))
     return terms / terms.sum(1, keepdims=True)
+def in_place(x):
+    x -= x.max(1, keepdims=True)
+    return usual(x)
 def forgetful(x):
     usual(x)
 """
@@ -103,6 +113,12 @@ def test_run_on_any_axis(command, backend):
         (("none.so:f",), "no file"),
         (("k.c:right",), "compile it first"),
         (("k.so:idle",), "never writes"),
+        (("k.so:before",), "1 element before the start of its result"),
+        (("k.so:nan_after",), "1 element past the end of its result"),
+        (("k.so:scales_after",), "1 element past the end of its result"),
+        (("k.so:in_input",), "changed its input x"),
+        (("k.so:after_input",), "past the end of its input x"),
+        (("k.py:in_place",), "changed its input x"),
         (("k.py:forgetful",), "returned nothing"),
         (("k.so:right", "--scale", "2"), "without scale"),
     ],
@@ -120,14 +136,15 @@ def test_bench_races_it_and_survives_its_crash(command):
         "--rounds",
         "3",
         "--backend",
-        "native,k.so:right,k.so:fragile,k.so:idle,k.py:usual",
+        "native,k.so:right,k.so:fragile,k.so:idle,k.so:once,k.py:usual",
         "--json",
     )
     (case,) = command(*words).record["cases"]
     assert {one["backend"]: one["error_eps"] < 20 for one in case["results"]} == dict.fromkeys(
         ["native", "k.so:right", "k.py:usual"], True
     )
-    assert "crashed" in case["refusals"]["k.so:fragile"] and "not ranked" in case["refusals"]["k.so:idle"]
+    assert "crashed" in case["refusals"]["k.so:fragile"] and "never writes" in case["refusals"]["k.so:idle"]
+    assert "not ranked" in case["refusals"]["k.so:once"]
 
 
 def test_one_process_serves_every_shape_and_thread_until_the_file_changes():
@@ -141,3 +158,22 @@ def test_one_process_serves_every_shape_and_thread_until_the_file_changes():
     assert {process_of(length) for length in range(2, 6)} == {first}
     Path("pid.py").write_text("def f(x):\n    return x - 1")
     assert process_of(2) == -1 and not psutil.pid_exists(int(first))
+
+
+def test_a_feature_that_was_never_run_does_not_pass(command):
+    for features in ("tails,mask", "tails,backward"):
+        status, _, err = command("cases", "kit", "--feature", features, "--backend", "k.so:right")
+        assert status == 2 and f"can't be run on {features[6:]}" in err
+    assert command("cases", "kit", "--feature", "tails", "--skip", "*", "--backend", "k.so:right").status == 2
+    assert "not run: " in command("cases", "kit", "--backend", "k.so:right").out.splitlines()[0]
+
+
+def test_ctrl_c_stops_a_parallel_batch_of_hung_kernels(spawn):
+    Path("hang.py").write_text("import time\ndef f(x):\n    open('started', 'w').close()\n    time.sleep(600)")
+    Path("jobs.txt").write_text("".join(f"run x.npy --backend hang.py:f -o y{n}.npy\n" for n in range(4)))
+    with spawn("batch", "jobs.txt", "-j", 2) as batch:
+        while batch.poll() is None and not Path("started").exists():
+            time.sleep(0.05)
+        batch.send_signal(signal.SIGINT)
+        batch.communicate(timeout=50)  # This ends once every worker has closed the pipes too.
+    assert batch.returncode == 130 and not list(Path().glob(".*.tmp"))

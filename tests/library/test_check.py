@@ -12,6 +12,7 @@ from softmaxkit.layouts import LAYOUTS, Blocking
 from softmaxkit.sources import InMemory, everything
 from support.faults_corpus import check, random_problem
 from support.faults_kernel import Kernel
+from support.sampling import mostly_long
 
 SMALL = 1 << 20
 INDEPENDENT = {"backend": "reference"}  # `check` judges large tensors by the native kernels
@@ -29,7 +30,7 @@ def test_right_results_pass_with_any_options():
             assert (verdict := check(case, Kernel(case, rng).run())), (seed, str(verdict))
 
 
-@pytest.mark.parametrize("order", ["C", "F"])
+@mostly_long("order", ["C", "F"], quick=1)
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((7, 9), -1), ((300, 701), -1), ((701, 300), 0), ((50_000, 3), 1), ((50_000, 3), 0), ((30, 40, 50), (0, 2))],

@@ -26,7 +26,7 @@ def as_array(tensor, dtype):
     return tensor.detach().float().numpy().astype(TYPES[dtype])
 
 
-@pytest.mark.parametrize("op", OPS)
+@mostly_long("op", OPS, quick=1)
 @pytest.mark.parametrize(("engine", "dtype"), ENGINES)
 def test_engines_pass_forward_and_backward(engine, dtype, op):
     forward, backward = OPS[op]

@@ -12,7 +12,7 @@ from softmaxkit.dtypes import FLOATS, OUTPUTS
 from softmaxkit.layouts import LAYOUTS
 from support import backends, gpu, oracles
 from support.cases import FUNCTIONS, Case, random_case
-from support.sampling import seeds
+from support.sampling import mostly_long, seeds
 
 OPS = ["softmax", "log-softmax"]
 BOUNDS = {"f16": 0.55, "bf16": 0.55, "f32": 8.0, "f64": 8.0}
@@ -125,7 +125,7 @@ def test_every_fp8_value(name):
     np.testing.assert_allclose(sk.log_softmax(x, out_dtype="f4", backend="cuda"), expected, rtol=1e-6, atol=1e-37)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
+@mostly_long("dtype", ["f32", "bf16", "f16"], quick=1)
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("length", [10, 300])
 def test_error_bounds_for_any_spread_and_offset(op, dtype, length):

@@ -139,7 +139,7 @@ def examples():
     yield "step-order", X, softmax(X + DY, softcap=3), late, {"order": ["bias", "cap", "normalisation"]}, {}
     wide = np.concatenate([X, DY[..., :7]], -1)
     yield "wrong-stride", X, softmax(wide.ravel()[: X.size].reshape(X.shape)), {}, {"taken": 25, "stride": 32}, {}
-    yield "rounded-normaliser", X + 1e4, planted(faults_porting.RoundedNormaliser, X + 1e4), {}, {"dtype": "f32"}, {}
+    yield "rounded-normaliser", X + 1e5, planted(faults_porting.RoundedNormaliser, X + 1e5), {}, {"dtype": "f32"}, {}
     yield "inexact-exp", X, planted(faults_porting.InexactExp), {}, {}, {}
     yield "partial-sum", X, y / y[..., 3:].sum(-1, keepdims=True), {}, {"skipped": 3}, {}
     yield "scaled-result", X, y * np.float32(0.75), {}, {"factor": 0.75}, {}
@@ -185,7 +185,7 @@ def test_the_right_cause_comes_first_for_planted_faults():
 @pytest.mark.long
 def test_causes_are_found_in_results_that_were_rounded_to_bf16():
     counts = survey("rounded", range(2))
-    assert counts["right"] >= 0.9 * (counts["all"] - counts["missed"]) > 70
+    assert counts["right"] >= 0.9 * (counts["all"] - counts["missed"] - counts["hidden"]) > 70
 
 
 @mostly_long("first", range(40, 90, 5), quick=1)

@@ -29,7 +29,10 @@ def test_the_default_follows_the_coarser_type(dtype):
     rounded = a.astype(dtype)
     assert sk.diff(a, rounded) and sk.diff(rounded, a)
     widened = sk.diff(a, rounded.astype(np.float32))
-    assert widened and widened.precision == sk.diff(a, rounded).precision and "saved as f32" in widened.notes[0]
+    if rounded.itemsize == 1:  # So few bits are wrong unless the dtype says so.
+        assert not widened and "f8e5m2 can hold" in widened.notes[0]
+    else:
+        assert widened and widened.precision == sk.diff(a, rounded).precision and "saved as f32" in widened.notes[0]
     assert not sk.diff(a, (a * 0.6).astype(dtype)) and not sk.diff(a, (a * 0.6).astype(dtype).astype(np.float32))
 
 
@@ -225,7 +228,7 @@ def test_logits_with_a_shared_nan_may_still_be_shifted():
 def test_nothing_finite_is_no_pass(value, settings):
     a = np.full((4, 50), value, np.float32)
     found = sk.diff(a, a, **settings)
-    assert not found and found.summary.startswith("Nothing finite")
+    assert not found and found.summary.startswith("Nothing was compared")
     a[0] = 1
     assert sk.diff(a, a, **settings) and not sk.diff(a, a, rows=[0, 1, 1, 1], **settings)
 

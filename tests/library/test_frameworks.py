@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import softmaxkit as sk
 from softmaxkit import arrays
 from softmaxkit.options import OPTIONS
+from support.sampling import mostly_long
 
 FORWARD = [sk.softmax, sk.log_softmax, sk.logsumexp]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -90,7 +92,7 @@ def test_refusals(call, message):
         {"mask": np.arange(5) < np.c_[[5, 3]], "lengths": torch.tensor([[[4]], [[0]]]), "empty_rows": "uniform"},
     ],
 )
-@pytest.mark.parametrize("operands", [{}, {"bias": (3, 4, 5)}, {"bias": (2, 5), "sinks": ()}])
+@mostly_long("operands", [{"bias": (2, 5), "sinks": ()}, {}, {"bias": (3, 4, 5)}], quick=1)
 def test_gradcheck(function, options, operands):
     def run(x, *tensors):
         return function(x, **options, **dict(zip(operands, tensors, strict=True))).nan_to_num(neginf=0)
@@ -188,6 +190,44 @@ def test_other_derivatives_are_refused_rather_than_dropped():
         torch.vmap(sk.softmax)(x[None])
     with pytest.raises(sk.InputError, match="first derivatives"):
         torch.autograd.functional.hessian(lambda x: sk.logsumexp(x), x)
+
+
+def test_out_sets_the_results_type_and_is_validated_under_torch_compile():
+    def call(x, out):
+        return sk.softmax(x, out=out)
+
+    x, compiled = torch.arange(6.0).reshape(2, 3).bfloat16(), torch.compile(call, backend="aot_eager")
+    assert torch.equal(compiled(x, torch.zeros(2, 3)), call(x, torch.zeros(2, 3)))
+    for out in (torch.zeros(2, 3, dtype=torch.int32), torch.zeros(4, 2, 3)):
+        with warnings.catch_warnings(action="ignore"), pytest.raises(sk.InputError):
+            compiled(x, out)
+
+
+@pytest.mark.parametrize("function", FORWARD)
+@pytest.mark.parametrize("sink", [-40.0, -15.0, 0.0, 25.0])
+def test_a_sinks_gradient_keeps_its_relative_accuracy(function, sink):
+    x, sinks = randn(8, 64, dtype=torch.float32), torch.full((8,), sink, requires_grad=True)
+    result = function(x, sinks=sinks, scale=0.5, temperature=2)
+    weights = randn(*result.shape, seed=1).abs()
+    (ours,) = torch.autograd.grad(result, sinks, weights)
+    z = x.double() / 4
+    share = torch.sigmoid(sink - z.logsumexp(-1))
+    by_share = {sk.logsumexp: weights, sk.log_softmax: -weights.sum(-1)}.get(function)
+    by_share = (
+        -((z - torch.logaddexp(z.logsumexp(-1, True), sinks[0])).exp() * weights).sum(-1)
+        if by_share is None
+        else by_share
+    )
+    torch.testing.assert_close(ours.double(), share * by_share, rtol=2e-5, atol=0)
+
+
+def test_a_learned_mask_is_refused_and_a_learned_bias_is_not():
+    x, learned = randn(4, 8), torch.nn.Parameter(torch.zeros(4, 8))
+    with pytest.raises(sk.InputError, match="bias="):
+        sk.softmax(x, mask=learned)
+    sk.softmax(x, bias=learned)[:, 0].sum().backward()
+    with torch.no_grad():
+        assert learned.grad.abs().max() > 0.01 and torch.equal(sk.softmax(x, mask=learned), sk.softmax(x))
 
 
 def test_collections_of_tensors():

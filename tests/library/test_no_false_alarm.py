@@ -37,6 +37,7 @@ def test_small_tensors(seed):
 
 @settings(max_examples=25)
 @given(SEEDS, st.sampled_from([{}, {"max_memory": 2 << 20}]))
+@pytest.mark.long
 def test_large_tensors(seed, limits):
     assert_passes(random_case(seed, large_shape(np.random.default_rng(seed))), **limits)
 
@@ -83,7 +84,7 @@ def test_nothing_finite_is_no_pass(shape):
         sk.check(y, nan, grad=nan),
         sk.check(y, nan, grad=x, add_to=nan),
     ]
-    assert all(not one and one.summary.startswith("Nothing finite") and "NaN" in one.summary for one in verdicts)
+    assert all(not one and one.summary.startswith("Nothing was compared") and "NaN" in one.summary for one in verdicts)
     x[0, 0] = np.nan
     assert (verdict := sk.check(x, sk.softmax(x))) and "both hold NaN in 50 places" in verdict.summary
 

@@ -56,9 +56,10 @@ def test_scores_scaled_in_their_own_type_pass_and_widen_nothing():
     assert not sk.check(scores, noisy, scale=scale)
 
 
-def test_a_wider_intermediate_passes():
-    verdict = sk.check((X * 5).astype(np.float16), sk.softmax(X * 5, scale=0.125, out_dtype="f16"), scale=0.125)
-    assert verdict and "wider logits" in verdict.notes[0]
+def test_a_wider_intermediate_passes_only_while_the_saved_logits_are_fine_enough():
+    fine, coarse = (sk.check(x.astype(np.float16), sk.softmax(x, scale=0.125), scale=0.125) for x in (X, X * 9))
+    assert fine and "wider logits" in fine.notes[0]
+    assert not coarse and "Save the logits as f32" in str(coarse)
 
 
 @pytest.mark.parametrize(("length", "passes"), [(8000, True), (2_000_000, False)])

@@ -76,7 +76,7 @@ def _provoking(rng, x, axes, keywords, wants):
         "extreme rows": [95, 200, 800],
         "rows above 11": [12, 20],
         "negative rows": [-120, -300, -900],
-        "huge rows": [1e3, 1e4, 1e5],
+        "huge rows": [5e4, 1e5, 1e6],  # Below, a rounded logsumexp is an accepted variant.
     }
     for want in sorted(offsets.keys() & set(wants)):
         x = x + some * pick(rng, offsets[want]) / keywords.get("scale", 1) * keywords.get("temperature", 1)

@@ -16,7 +16,7 @@ OF_PRECISION = ("low-precision", "quantised")
 
 
 def outcome_of(faults, example, rounded):
-    """One of right, listed (but not first), none, wrong and missed; for a pair also half. Then what else is amiss."""
+    """One of right, listed (but not first), none, wrong, hidden and missed; for a pair also half. Then other flaws."""
     kernel, case, observed, verdict = example
     causes = [cause for cause in verdict.causes if not (rounded and cause.id == "low-precision")]
     wanted, listed = {fault.id for fault in faults} - {None}, {cause.id for cause in causes}
@@ -26,9 +26,10 @@ def outcome_of(faults, example, rounded):
     )
     if leading and leading < wanted:
         outcome = "half"
-    # At its own precision, the rounded result is right.
-    if verdict.passed or (rounded and verdict.precision != "bf16" and verdict.causes and not causes):
+    if verdict.passed:
         outcome = "missed"
+    elif rounded and verdict.precision != "bf16" and verdict.causes and not causes:
+        outcome = "hidden"  # It fails as low-precision, and would pass as bf16.
     flaws = [
         "accepted" if check(case, observed, **cause.accept_with).passed else "not accepted"
         for cause in verdict.causes

@@ -32,7 +32,7 @@ SPELLINGS: dict[str, tuple[str, dict[str, str]]] = {
     GROUPED: (rf"(?:[-+]?+[1-9][0-9]{{0,2}}+(?:,[0-9]{{3}})++(?:\.[0-9]++)?+|{NUMBER})", {",": ""}),
 }
 _MISSING = r"n/?a|null|none|[-?]|#\S*"
-_LIKE_A_NUMBER = re.compile(rf"[-+]?\.?[0-9].*|.*[0-9][.,][0-9].*|[-+]?(?:{SPECIAL})|{_MISSING}")
+_LIKE_A_NUMBER = re.compile(rf"[-+]?\.?[0-9].*|.*[0-9][.,][0-9].*|\w?\.[0-9]+|[-+]?(?:{SPECIAL})|{_MISSING}")
 
 
 class Layout(NamedTuple):

@@ -238,7 +238,8 @@ def _saved(at: At) -> tuple[Numbers, Numbers]:
             lse = at.smaller(abs(at.row("peak")), HUGE) - at.number("log_uniform")
             drift = drift + at.smaller(lse * at.number("eps_out"), MOST_LOST)
         elif at.form.operation.logarithmic:
-            drift = drift + (_distance(at) - at.number("log_uniform")) * at.number("eps_out")
+            log_sum = at.log1p(at.larger(at.row("total") - 1.0, 0.0))
+            drift = drift + (_distance(at) + log_sum) * at.number("eps_out")
     elif at.form.operation.logarithmic:
         y, drift = at.exp(at.entry("x")), abs(at.entry("x")) * at.number("eps_compute")
     else:

@@ -106,14 +106,18 @@ class _RoundedLogits:
 
 
 def _in_fixed_point(problem: Problem, readers: Readers, region: Region) -> Array:
-    """The sum is that which the row's peak shows, as far as the rounding of its terms can have moved it."""
+    """Return the result of a table of exp that gives no less than `FIXED_STEP`.
+
+    The table's own rounding moves each row's sum a little more. That much is fitted, from the row's largest value.
+    """
     right, axes = readers["expected"](region), problem.axes
     peak, seen = right.max(axes, keepdims=True), readers["observed"](region).max(axes, keepdims=True)
-    tiny = np.count_nonzero((right > 0) & (right < peak * FIXED_STEP), axes, keepdims=True)
-    noise = np.sqrt(problem.row_length) * FIXED_STEP * peak
+    raised = np.maximum(peak * FIXED_STEP - right, 0.0).sum(axes, keepdims=True, where=readers["kept"](region))
+    noise = np.minimum(np.sqrt(problem.row_length) * FIXED_STEP * peak + raised / 2, MOST_FITTED)
     with np.errstate(all="ignore"):
-        factor = np.clip(np.nan_to_num(seen / peak), 1 / (1 + tiny * FIXED_STEP * peak + noise), 1 + noise)
-    return np.asarray(right * np.clip(factor, 1 - MOST_FITTED, 1 + MOST_FITTED))
+        return np.asarray(
+            right / (1 + raised) * np.clip(np.nan_to_num(seen / peak * (1 + raised)), 1 - noise, 1 + noise)
+        )
 
 
 def _with_rounded_total(dtype: DType, rounds_logits: bool, problem: Problem, readers: Readers, region: Region) -> Array:

@@ -101,6 +101,7 @@ def _plain() -> Iterator[Template]:
     yield case("near-12", "exp overflows f16 without the shift", (4, 37), normal(1, 12))
     yield case("near-90", "exp overflows f32 without the shift", (4, 37), normal(2, 90))
     yield case("near-800", "exp overflows f64 without the shift", (4, 37), normal(2, 800))
+    yield case("near-50000", "a logsumexp that is rounded before it is subtracted", (8, 37), normal(2, 50_000))
     for centre in (90, 200, 900):
         yield case(f"near-minus-{centre}", "a maximum that starts at 0", (4, 37), normal(2, -centre))
     yield case("wide", "clipped logits, or the log of a rounded probability", (4, 151), _ramp)
