@@ -89,6 +89,7 @@ def values_of(name):
         ("0,0625\n0,9375\n", [0.0625, 0.9375]),
         ("      a     b\n0  0.25  1.50\n1  2.50 -3.75\n", TABLE),
         (",a,b\n0,0.25,1.5\n", TABLE[0]),
+        ("My logits,\n,\na,b\n0.25,1.5\n2.5,-3.75\n", TABLE),
         (',a,b\nfirst,0.25,1.5\n"the, second",2.5,-3.75\n', TABLE),
         ("\t0\t1\n0\t0.25\t1.5\n1\t2.5\t-3.75\n", TABLE),
         (",a\n0,0.25\n1,1.5\n", TABLE[0]),

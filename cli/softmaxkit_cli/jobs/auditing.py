@@ -108,6 +108,7 @@ class _Source:
         self.files, self.names, self.paired, self.has_parted = files, _named_in(files, name), 0, False
         self.calls = pairing.Source({key: files.tensor(one) for key, one in self.names.items()})
         self.alone: list[str] = []
+        self.limit = 0.0  # the widest that a site was held to
         self.without_v = 0  # attention blocks whose source calls a plain softmax
 
     def compare(
@@ -120,6 +121,8 @@ class _Source:
         partner = None if self.has_parted else self.calls.partner_of(call)
         self.alone += [site.name] * (partner is None and not self.has_parted)
         self.paired += partner is not None
+        if partner:
+            self.limit = max(self.limit, pairing.MOST_APART[pairing.precision_between(partner[1], call)])
         self.without_v += bool(partner and call.kind == ATTENTION != partner[1].kind)
         parting = pairing.parting(*partner, call, job.limits, with_maps) if partner and own else None
         self.has_parted |= parting is not None or not own
@@ -208,10 +211,10 @@ def _overall(tensors: list[Record], audit: Audit, source: _Source | None) -> Rec
             "pattern": pattern,
         }
     if failing:
-        count = f"{len(failing):,} of {sites} fail{'s' * (len(failing) == 1)}{unchecked}"
-        return record | {"summary": f"{count}, first {failing[0]['name']}. {failing[0]['summary']}"}
+        count = f"{len(failing):,} of {sites} fail{'s' * (len(failing) == 1)}, first {failing[0]['name']}{unchecked}"
+        return record | {"summary": f"{count}. {failing[0]['summary']}"}
     worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
-    agree = f", and {source.paired:,} paired with the source agree with it" if source else ""
+    agree = f", and {source.paired:,} agree with the source within {source.limit:.1%}" if source else ""
     if source and source.without_v:
         agree += f" (for {source.without_v:,} only the probabilities were compared, and not V)"
     precision = f" for {audit.precision} arithmetic" if audit.precision else ""

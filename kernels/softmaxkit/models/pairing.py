@@ -21,11 +21,12 @@ from softmaxkit.sources import Source as Stored
 from softmaxkit.streaming import Limits
 from softmaxkit.verify.attention.checking import KEYWORDS
 from softmaxkit.verify.comparing.tally import spread
-from softmaxkit.verify.precision import precision_of
 from softmaxkit.verify.records import Verdict
 
 FORMAT, INPUTS = "softmaxkit capture 1", "inputs"
-LEAST_APART, APART_STEPS = 1e-3, 30  # of a tensor's size, or of its type's eps: what rounding builds up to over layers
+# How far a row may be from the source's, by the export's precision, after the rounding of earlier layers. Right exports
+# of MiniLM and distilgpt2 reach 0.004%, 2.6% and 14%.
+MOST_APART = {"f32": 1e-3, "f16": 0.06, "bf16": 0.25}
 SAME_VALUES = 0.1  # a distance within which two calls are the same one
 MOST_MOVED = 5  # axes whose orders are tried
 SAMPLED_VALUES = 4096  # enough to tell one layer's V from another's
@@ -93,8 +94,8 @@ class Source:
 
 def parting(name: str, source: Call, exported: Call, limits: Limits, with_maps: bool) -> Parting | None:
     """None if the export does what the source does."""
-    is_narrow = exported.compute or any(one.itemsize < 4 for call in (source, exported) for one in _floats(call))
-    earlier, compute = None, "bf16" if is_narrow else "f16"  # what earlier layers have rounded differs
+    real, earlier = precision_between(source, exported), None
+    compute = "f16" if real == "f32" else "bf16"  # A coarser one keeps earlier layers' rounding out of the diagnosis.
     if source.kind == exported.kind == ATTENTION:
         observed = exported.tensors["observed"].reshape(source.tensors["observed"].shape)
         call = source._replace(tensors=source.tensors | {"observed": observed}, compute=compute)
@@ -108,15 +109,12 @@ def parting(name: str, source: Call, exported: Call, limits: Limits, with_maps: 
         x = np.where(x <= HIGHEST_FILL, logits * theirs.options.get("scale", 1.0), x) if "mask" in call.tensors else x
         call = call._replace(tensors=call.tensors | {"x": x, "observed": observed}, compute=compute)
     # The limit holds for each row: a small error over the whole tensor doesn't excuse a wrong one.
-    if _worst_row(*_results(source, call)) < _most_apart(exported):
+    if _worst_row(*_results(source, call)) < MOST_APART[real]:
         return None
     verdict = call._replace(options={**call.options, "out_dtype": compute}).check().verdict(limits, with_maps=with_maps)
-    if verdict:  # That tolerance only keeps earlier layers' rounding out of the diagnosis. A pass takes the real one.
-        names = [name_of(one.dtype) for side in (source, exported) for one in _floats(side)] + [exported.compute]
-        real = next((name for name in ("bf16", "f16") if name in names), "f32")
-        if real != compute:
-            call = call._replace(compute=real, options={**call.options, "out_dtype": real})
-            verdict = call.check().verdict(limits, with_maps=with_maps)
+    if verdict and real != compute:  # A pass takes the real precision.
+        call = call._replace(compute=real, options={**call.options, "out_dtype": real})
+        verdict = call.check().verdict(limits, with_maps=with_maps)
     return None if verdict else Parting(name, verdict, call, earlier)
 
 
@@ -143,18 +141,22 @@ def _floats(call: Call) -> list[Array]:
     ]
 
 
-def _most_apart(exported: Call) -> float:
-    eps = 2.0**-7 if exported.compute == "bf16" else max(precision_of(one.dtype).eps for one in _floats(exported))
-    return min(0.1, max(LEAST_APART, APART_STEPS * eps))
+def precision_between(*calls: Call) -> str:
+    """Return the narrowest float type that any of the calls holds or computes in, or else f32."""
+    names = {name for call in calls for name in (call.compute, *(name_of(one.dtype) for one in _floats(call)))}
+    return next((name for name in ("bf16", "f16") if name in names), "f32")
 
 
 def _earlier_difference(source: Call, exported: Call) -> str | None:
-    """A factor doesn't count in q and k, since exporters move the scale about. Nor do keys that nothing keeps."""
+    """A factor doesn't count in q and k, since exporters move the scale about. Nor do keys that nothing keeps.
+
+    Over a whole tensor, rounding stays within half of a row's limit.
+    """
     used = source.tensors["mask"].any((1, 2))[:, None, :, None] if "mask" in source.tensors else True
     for name in ("v", "k", "q"):
         counted = source.tensors.get("rows", True) if name == "q" else used
         distance = _distance(source.tensors[name], exported.tensors[name], name != "v", counted)
-        if distance > _most_apart(exported):
+        if distance > MOST_APART[precision_between(source, exported)] / 2:
             return f"its {name} already differs by {min(distance, 9.99):.1%}, so the fault lies before it"
     return None
 

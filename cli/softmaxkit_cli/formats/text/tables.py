@@ -80,6 +80,8 @@ def read(text: str) -> list[Reading]:
         layouts += [Layout(";", spelling, 1) for spelling in (COMMA, GROUPED)]  # 0,25 may be one number.
     notes = [f"left out its title or header, from {title[:30]!r}" for title in titles[:1]]
     notes += ["left out its first column, as the rows' labels"] * has_labels
+    if delimiter != " " and first.endswith(delimiter):
+        notes.append(f"took the delimiter at the end of line {line} for printf's, and not for an empty cell")
     readings = [_reading(text, start, layout, notes) for layout in _fitting(text, start, layouts)]
     if len(readings) > 1:
         doubt = f"the comma in line {line} may separate two numbers, or be part of one"
@@ -152,7 +154,11 @@ def _require_no_data(titles: list[str], delimiter: str, width: int) -> None:
     for title in titles:
         words = re.findall(r'[^\s,;|"]+', title)
         numbers = [bool(_LIKE_A_NUMBER.fullmatch(word)) for word in words]
-        if 2 * sum(numbers) >= width or numbers[-2:] == [True, True] or (not words and delimiter in title):
+        if (
+            2 * sum(numbers) >= width
+            or numbers[-2:] == [True, True]
+            or (not words and delimiter in title and title is titles[-1])
+        ):
             advice = "remove any label from it or, if it is a title, start it with #"
             raise TextError(f"the line {title[:50]!r} has cells that are no number, but may be a row; {advice}")
 
