@@ -69,7 +69,7 @@ def test_a_missing_engine_is_named_with_its_install_command_each_time(stand_in, 
 
 def test_only_bf16_and_fp8_import_ml_dtypes():
     calls = "m, x = x, np.sin(np.arange(60, dtype='f4'))[:, None] * x[0] * np.float32([1, 2, 3])\n"
-    calls += "y = sk.softmax(x, mask=m[0]); assert abs(y.sum() - 60) < 1e-3\n"
+    calls += "y = sk.softmax(x, mask=m[0]); assert sk.check(x, y, mask=m[0]) and sk.diff(y, y)\n"
     checks = "assert 'ml_dtypes' not in sys.modules\nassert sk.softmax(x, out_dtype='bf16').dtype.name == 'bfloat16'"
     done = python("-c", SOFTMAX + calls + checks)
     assert done.returncode == 0, done.stderr

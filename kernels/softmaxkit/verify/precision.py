@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxkit import dtypes
-from softmaxkit.dtypes import F32, F64, Array, DType
+from softmaxkit.dtypes import F16, F32, F64, Array, DType
 from softmaxkit.masks import HIGHEST_FILL
 from softmaxkit.quantised import Coding, Decoded
 from softmaxkit.sources import Source
@@ -130,7 +130,9 @@ def _spacing(sizes: Array, precision: Precision) -> Array:
 
 
 def _floats(sizes: Array) -> Iterator[tuple[Precision, Array]]:
-    for dtype in map(dtypes.FLOATS.__getitem__, NARROW):
+    # Most tensors have more significant bits than f16, and one test of that spares them importing ml_dtypes.
+    is_short = not (np.ldexp(np.frexp(sizes)[0], np.finfo(F16).nmant + 1) % 1).any()
+    for dtype in (dtypes.FLOATS[name] for name in NARROW if is_short or name == "f32"):
         with np.errstate(over="ignore"):
             rounded = sizes.astype(dtype).astype(F64)
         if (rounded == sizes).all():

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softmaxkit.dtypes import BF16, F32, F64, Array
+from softmaxkit.dtypes import F32, F64, Array
 from softmaxkit.verify.bound.allowance import LOG_STEPS, STEPS
 from softmaxkit.verify.bound.judging import Judge
 from softmaxkit.verify.precision import Precision, precision_of
 
+BF16_EPS = 2.0**-7
 LEAST_TERM = 1e-15  # the allowance leaves smaller weights to its floor, since f32 can't square them
 MOST_WEIGHT_EPS, MOST_WEIGHT_FLOOR = 0.075, 1e-5  # for weights in fp8, which kernels scale to its range
 
@@ -68,7 +69,7 @@ class Bound:
         width = o.shape[-1]
         mean_square, mean, concentration = np.split(sums.squares, [width, 2 * width], -1)
         spread = np.sqrt(np.maximum(mean_square - 2 * o * mean + o * o * concentration, 0.0))
-        eps = max(numbers["eps_out"], min(self.weights.eps, precision_of(BF16).eps))
+        eps = max(numbers["eps_out"], min(self.weights.eps, BF16_EPS))
         relative = 2 * eps * np.abs(o) + 2 * min(self.weights.eps, MOST_WEIGHT_EPS) * np.sqrt(mean_square)
         relative += 2 * self._drift(sums) * spread + self._summing(sums) * sums.sizes[..., :-1] + sums.doubt
         if tolerance.rtol is not None:
