@@ -49,13 +49,17 @@ def _fits(walk: Walk, narrow: Precision, most: float) -> list[Habit]:
     if walk.tolerance.compute or "sinks" in walk.inputs:
         return []
     note = f"wider logits than the saved {narrow.name} ones give this result, which they move by less than {most:.0%}"
-    return [Habit(f"{note}; save them as f32 to be sure", partial(replace, adjust=partial(_unrounded, narrow, most)))]
+    fitted = partial(_unrounded, narrow, walk.judge.out, most)
+    return [Habit(f"{note}; save them as f32 to be sure", partial(replace, adjust=fitted))]
 
 
-def _unrounded(precision: Precision, most: float, problem: Problem, readers: Readers, region: Region) -> Array:
+def _unrounded(
+    saved: Precision, out: Precision, most: float, problem: Problem, readers: Readers, region: Region
+) -> Array:
     """Return the result for the logits that round to the stored ones and come nearest to the observed values.
 
-    A row in which that would move a probability by the fraction `most` or more keeps its right result.
+    `saved` is the precision of the logits, and `out` that of the result.
+    A row in which the fit would move a probability by the fraction `most` or more keeps its right result.
     """
     x, right, seen = (readers[name](region).astype(F64) for name in ("x", "expected", "observed"))
     logarithmic, axes = problem.operation.logarithmic, problem.axes
@@ -63,9 +67,9 @@ def _unrounded(precision: Precision, most: float, problem: Problem, readers: Rea
         log_right, log_seen = (right, seen) if logarithmic else (np.log(right), np.log(seen))
         gap = log_seen - log_right
         telling = np.isfinite(gap)
-        half_step = np.ldexp(precision.eps / 4, np.frexp(x)[1]) * (x != 0)
+        half_step = np.ldexp(saved.eps / 4, np.frexp(x)[1]) * (x != 0)
         room = np.where(telling, np.abs(half_step * reference.slope(problem, x)), 0.0)
-        noise = np.abs(seen) * precision.eps / 2 + precision.floor
+        noise = np.abs(seen) * out.eps / 2 + out.floor
         reach = room + (noise if logarithmic else noise / seen)
         low = (gap - reach).max(axes, keepdims=True, where=telling, initial=-np.inf)
         high = (gap + reach).min(axes, keepdims=True, where=telling, initial=np.inf)
