@@ -81,10 +81,13 @@ def test_native_gives_each_cases_expected_output(kit):
 
 
 def test_the_expected_outputs_are_those_of_an_independent_kernel(kit):
+    compared = 0
     for folder in kit.glob("*-f64-*"):
         case = read_case(folder)
         if "layout" not in case.keywords:
             np.testing.assert_allclose(load(folder / "expected.npy"), Kernel(case, None).run(), 1e-9, 1e-14)
+            compared += 1
+    assert compared > 100
 
 
 def planted(fault):

@@ -92,24 +92,25 @@ def verdicts(kit, kind, dtypes):
         case = json.loads((folder / "case.json").read_text())
         inputs = {name: np.load(folder / one["file"]) for name, one in case["inputs"].items()}
         inputs = {name: one.view(ml_dtypes.bfloat16) if one.dtype.kind == "V" else one for name, one in inputs.items()}
+        if case["dtype"] not in dtypes:
+            continue
+        q, k, v = (inputs.pop(name) for name in "qkv")
         try:
-            if case["dtype"] in dtypes:
-                q, k, v = (inputs.pop(name) for name in "qkv")
-                observed = (
-                    kind(q, k, v, case["options"] | inputs, np.random.default_rng(1)).run()
-                    if kind
-                    else np.load(folder / "expected.npy")
-                )
-                np.save(folder / "observed.npy", observed)
-                yield parse(words, kit).execute()
+            observed = (
+                kind(q, k, v, case["options"] | inputs, np.random.default_rng(1)).run()
+                if kind
+                else np.load(folder / "expected.npy")
+            )
         except NotApplicable, KeyError:  # the case lacks what the fault is about
             continue
+        np.save(folder / "observed.npy", observed)
+        yield parse(words, kit).execute()
 
 
 @pytest.mark.parametrize("kind", [flash.Flash, None], ids=["a right kernel", "the expected files"])
 def test_right_results_pass_every_case(kit, kind):
     statuses = [record["status"] for record in verdicts(kit, kind, ("bf16", "f32"))]
-    assert set(statuses) == {"pass"} and len(statuses) > 60
+    assert set(statuses) == {"pass"} and len(statuses) == len(list(kit.glob("*/case.json"))) > 60
 
 
 @pytest.mark.parametrize("fault", flash.FAULTS, ids=lambda fault: fault.__name__)

@@ -122,7 +122,7 @@ def test_figures_come_from_device_events(command, pretend_gpu):
     (case,) = record["cases"]
     medians = {result["backend"]: result["median_seconds"] for result in case["results"]}
     assert medians == pytest.approx({"cuda": 0.002, "torch-compile": 0.004, "torch-eager": 0.006})
-    assert all(0 < result["error_eps"] < 50 for result in case["results"])
+    assert all(0 < result["error_eps"] < 8 for result in case["results"])
     assert (case["device"], case["fastest_peer"], case["speedup"]) == ("gpu", "torch-compile", pytest.approx(2))
     assert case["transfer_seconds"].keys() == {"to_device", "to_host"} and record["summary"] is None
     means = {name: summary["geometric_mean"] for name, summary in record["gpu_summary"].items()}
@@ -162,7 +162,7 @@ def test_gpu_suites(command, pretend_gpu, monkeypatch, suite):
     monkeypatch.setitem(GPU_SUITES, suite, small)
     cases = command("bench", "--gpu-suite", suite, "--rounds", 3, "--json").record["cases"]
     assert [(case["name"], len(case["results"])) for case in cases] == [(case.name, 3) for case in small]
-    assert all(result["error_eps"] < 50 for case in cases for result in case["results"])
+    assert all(result["error_eps"] < 16 for case in cases for result in case["results"])
 
 
 def test_the_peers_recipe_traces_as_one_graph(monkeypatch):
@@ -178,7 +178,7 @@ def test_the_peers_recipe_traces_as_one_graph(monkeypatch):
         laid = Laid(*workload.bound(), None, np.dtype("f4"))
         function, tensors = gpu_peers.eager(laid, gpu.device.current())
         result = laid.mended(gpu.pytorch.to_numpy("out", gpu_peers.compiled(function)(tensors)))
-        assert Yardstick(*workload.bound()).error([result]) < 100
+        assert Yardstick(*workload.bound()).error([result]) < 16
 
 
 @gpu.needs_gpu

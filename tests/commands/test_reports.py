@@ -36,7 +36,8 @@ def test_a_failure_is_short_and_statistics_are_on_request(command, monkeypatch):
 
 @pytest.mark.parametrize("words", [("check", "x.npy", "scaled.npy", "-v"), *((name, "-h") for name in commands.NAMES)])
 def test_no_word_is_split_on_a_narrow_terminal(command, monkeypatch, words):
-    wide = command(*words).out
+    status, wide, _ = command(*words)
+    assert status == ("-h" not in words) and max(map(len, wide.splitlines())) > 60
     monkeypatch.setenv("COLUMNS", "60")
     narrow = command(*words).out
     assert re.findall(r"\w+", narrow) == re.findall(r"\w+", wide) and "<bool>" not in wide

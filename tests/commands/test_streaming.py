@@ -62,7 +62,7 @@ def test_memory_stays_within_the_budget(command, backend, shape, axis, order):
     tracemalloc.start()
     status, peak = command(*words).status, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert status == 0 and peak < 3 << 20
+    assert status == 0 and peak < 2 << 20
     assert_is_softmax("y.npy", x, axis)
 
 

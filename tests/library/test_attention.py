@@ -99,7 +99,7 @@ def test_right_kernels_pass_in_any_tiling_and_a_slight_error_fails(seed):
         verdict = sk.check_attention(q, k, v, output, **keywords)
         assert verdict and verdict.errors.worst_share < 0.8
         output[-1, -1, -1] *= 1 + {2: 0.1, 4: 1e-3, 8: 1e-11}[output.itemsize]
-        assert not output[-1, -1, -1].any() or sk.check_attention(q, k, v, output, **keywords).errors.failing_rows == 1
+        assert sk.check_attention(q, k, v, output, **keywords).errors.failing_rows == 1
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
@@ -185,23 +185,27 @@ def test_without_a_cause_it_says_where():
     assert "holds that of" in sk.check_attention(Q, K, V, np.roll(OUTPUT, 1, 2)).pattern.summary
 
 
+UNEXPLAINED = {(flash.CausalAlignment, 1), (flash.NoMaxShift, 0)}  # They fail, but no cause is found.
+
+
 @pytest.mark.long  # The conformance cases plant each of these faults in the quick run too.
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("fault", flash.FAULTS, ids=lambda fault: fault.__name__)
-def test_a_planted_fault_is_named(fault):
-    found = []
-    for seed in range(3):
-        inputs, keywords, observed, _ = flash_survey.planted(fault, np.float32, seed)
-        for cause in sk.check_attention(*inputs, observed, **keywords).causes[:1]:
-            json.dumps(cause, allow_nan=False)
-            assert not cause.accept_with or sk.check_attention(*inputs, observed, **keywords | cause.accept_with)
-            found.append(cause.id)
-    assert found.count(fault.id) >= 2
+def test_a_planted_fault_is_named(fault, seed):
+    inputs, keywords, observed, _ = flash_survey.planted(fault, np.float32, seed)
+    verdict = sk.check_attention(*inputs, observed, **keywords)
+    assert not verdict
+    assert verdict.causes or (fault, seed) in UNEXPLAINED
+    for cause in verdict.causes[:1]:
+        assert cause.id == fault.id
+        json.dumps(cause, allow_nan=False)
+        assert not cause.accept_with or sk.check_attention(*inputs, observed, **keywords | cause.accept_with)
 
 
 @pytest.mark.long
 def test_most_are_named_in_bf16_too():
     counts = flash_survey.survey(ml_dtypes.bfloat16, range(2))
-    assert counts["right"] >= 0.85 * counts["all"] and not counts["false alarm"]
+    assert counts["right"] >= 0.9 * counts["all"] > 45 and counts["wrong"] <= 1 and not counts["false alarm"]
 
 
 def test_each_of_attentions_own_causes_is_planted():

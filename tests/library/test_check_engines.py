@@ -81,7 +81,8 @@ def test_pytorchs_f16_log_softmax_fails_on_long_flat_rows():
     if np.isfinite(y).all():
         pytest.skip("this PyTorch keeps the sum in range")
     verdict = sk.check(x.numpy(), y, op="log-softmax")
-    assert not verdict and verdict.errors.unexpected["infinity"] == y.size and verdict.causes
+    assert not verdict and verdict.errors.unexpected["infinity"] == y.size
+    assert [(cause.id, cause.parameters["dtype"]) for cause in verdict.causes] == [("narrow-accumulator", "f16")]
 
 
 def test_pytorchs_serial_sum_fails_along_a_long_first_axis():
@@ -91,7 +92,8 @@ def test_pytorchs_serial_sum_fails_along_a_long_first_axis():
     if abs(y.sum(0, np.float64) - 1).max() < 1e-3:
         pytest.skip("this PyTorch sums long columns accurately")
     verdict = sk.check(x.numpy(), y, 0)
-    assert not verdict and verdict.row_sums.failing_rows == 4 and verdict.causes
+    assert not verdict and verdict.row_sums.failing_rows == 4
+    assert [(cause.id, cause.parameters["dtype"]) for cause in verdict.causes] == [("narrow-accumulator", "f32")]
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])

@@ -26,11 +26,11 @@ def backend(request):
 
 
 def run_or_refuse(case, backend):
-    """Only a peer may refuse, and only for a dtype."""
+    """Only the peers that lack f64 may refuse, and only for that."""
     try:
         return case.run(backend=backend)
     except sk.BackendError as error:
-        assert backend not in backends.OURS and "f64" in str(error)
+        assert backend in ("onednn", "xnnpack", "openvino") and "f64" in str(error)
         assert case.x.dtype.itemsize == 8 or case.keywords.get("out_dtype") is OUTPUTS["f64"], case
         return None
 
@@ -69,8 +69,9 @@ def test_onnx_node_cases(name):
 def test_random_options_match_pytorch(backend, seed):
     case = random_case(seed, most_entries=5000)
     result = run_or_refuse(case, backend)
-    if result is not None:
-        (oracles.assert_matches if backend in backends.OURS else oracles.assert_close_for_a_peer)(case, result)
+    if result is None:
+        pytest.skip(f"{backend} has no f64")
+    (oracles.assert_matches if backend in backends.OURS else oracles.assert_close_for_a_peer)(case, result)
 
 
 @settings(max_examples=25)

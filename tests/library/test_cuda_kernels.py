@@ -94,7 +94,7 @@ def test_64_bit_indices(launches, split):
         for seed, (shape, axes, *_) in enumerate(WALKS.values()):
             case = random_case(seed, shape, axes)
             oracles.assert_matches(case, case.run(backend="cuda"))
-    assert all(plan.fixed.wide_indices and plan.fixed.wide_offsets for _, plan in launches)
+    assert {(plan.fixed.wide_indices, plan.fixed.wide_offsets) for _, plan in launches} == {(True, True)}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,6 +1,5 @@
 """Each cause on its own, the corpus of planted faults, and what must get no cause."""
 
-import itertools
 import json
 import math
 from pathlib import Path
@@ -177,20 +176,23 @@ def test_every_cause_has_an_example_and_a_row_in_the_manual():
 @pytest.mark.long
 def test_the_right_cause_comes_first_for_planted_faults():
     counts = survey("single", range(4))
-    assert counts["right"] >= 0.94 * (counts["all"] - counts["missed"]) and counts["missed"] < 0.07 * counts["all"]
-    assert counts["accepted"] > 30
-    assert counts["not accepted"] == 0
+    assert counts["right"] >= 0.96 * (counts["all"] - counts["missed"]) and counts["missed"] < 0.055 * counts["all"]
+    assert counts["accepted"] > 40
+    assert counts["not accepted"] == counts["wrong"] == 0
 
 
 @pytest.mark.long
 def test_causes_are_found_in_results_that_were_rounded_to_bf16():
     counts = survey("rounded", range(2))
-    assert counts["right"] >= 0.9 * (counts["all"] - counts["missed"] - counts["hidden"]) > 70
+    assert counts["right"] >= 0.95 * (counts["all"] - counts["missed"] - counts["hidden"]) > 90
+    assert counts["not accepted"] == counts["wrong"] == 0
 
 
 @mostly_long("first", range(40, 90, 5), quick=1)
 def test_random_corruption_gets_no_cause(first):
-    assert survey("damage", range(first, first + 5)).keys() <= {"all", "right", "missed"}
+    counts = survey("damage", range(first, first + 5))
+    assert counts.keys() <= {"all", "right", "missed"} and counts["all"] == 5
+    assert counts["missed"] <= (first == 40)  # one of those five passes the check
 
 
 @pytest.mark.parametrize(
@@ -202,22 +204,33 @@ def test_a_cause_may_hold_in_the_failing_rows_only(name, wrong):
     assert (cause.id, cause.partial, cause.accept_with) == (name, True, {})
 
 
-@pytest.mark.parametrize(
-    "pair",
-    [
-        (faults.WrongScale, faults.MaskIgnored),
-        (faults.CausalAlignment, faults.NoMaxShift),
-        (faults.Softcap, faults.TailUnwritten),
-        (faults.PermutedLayout, faults.WrongScale),
-        (faults.UnwrittenRows, faults.MaskAdded),
-        (faults_porting.HeadLeftOut, faults_porting.MaskedBlock),
-    ],
-    ids=lambda pair: "+".join(fault.id for fault in pair),
-)
-def test_two_faults_are_both_named(pair):
-    examples = itertools.islice(filter(None, (planted_example(pair, seed) for seed in range(20))), 4)
-    outcomes = [outcome_of(pair, example, False)[0] for example in examples]
-    assert outcomes.count("right") >= 2, outcomes
+# Each pair, with those of its first four seeds in which both faults are found.
+PAIRS = {
+    (faults.WrongScale, faults.MaskIgnored): (0, 1, 2, 3),
+    (faults.CausalAlignment, faults.NoMaxShift): (0, 1, 2, 3),
+    (faults.Softcap, faults.TailUnwritten): (0, 2),
+    (faults.PermutedLayout, faults.WrongScale): (0, 2),
+    (faults.UnwrittenRows, faults.MaskAdded): (0, 1, 2, 3),
+    (faults_porting.HeadLeftOut, faults_porting.MaskedBlock): (0, 2),
+}
+
+
+def pairs(named):
+    chosen = [(pair, seed) for pair, found in PAIRS.items() for seed in range(4) if (seed in found) == named]
+    ids = [f"{first.id}+{second.id}-{seed}" for (first, second), seed in chosen]
+    return pytest.mark.parametrize(("pair", "seed"), chosen, ids=ids)
+
+
+@pairs(named=True)
+def test_two_faults_are_both_named(pair, seed):
+    outcome, flaws = outcome_of(pair, planted_example(pair, seed), False)
+    assert outcome == "right" and "not accepted" not in flaws
+
+
+@pairs(named=False)
+def test_two_faults_that_are_not_both_found_get_no_wrong_cause(pair, seed):
+    verdict = planted_example(pair, seed).verdict
+    assert not verdict and {cause.id for cause in verdict.causes} <= {fault.id for fault in pair}
 
 
 @pytest.mark.parametrize("value", [0, np.nan])
@@ -300,6 +313,9 @@ def test_any_problem_can_be_diagnosed(seed):
     right = case.run(backend="reference")
     fill = rng.choice([0, np.nan, np.inf, -np.inf, -1, 1])
     observed = np.where(rng.random(right.shape) < rng.choice([0.1, 1]), fill, right.astype(float)).astype(right.dtype)
-    for cause in check(case, observed).causes:
+    verdict = check(case, observed)
+    assert verdict.passed == np.array_equal(observed.astype(float), right.astype(float), equal_nan=True)
+    assert verdict or verdict.pattern
+    for cause in verdict.causes:
         json.dumps(cause, allow_nan=False)
         assert not cause.accept_with or check(case, observed, **cause.accept_with).passed

@@ -171,7 +171,7 @@ def test_fills_of_any_size_excuse_nothing(fills, kept, added, shape):
     keeps, fill = rng.random(shape) < kept, rng.choice(fills, shape)
     a, other = (np.where(keeps, normal(*shape, seed=seed), fill + added * normal(*shape)) for seed in (0, 1))
     assert sk.diff(a, a.astype(BF16))
-    assert sk.diff(a, other.astype(BF16)).errors.failing_entries > 0.9 * keeps.sum()
+    assert sk.diff(a, other.astype(BF16)).errors.failing_entries > 0.97 * keeps.sum()
 
 
 @pytest.mark.parametrize("shape", [(64, 768), (5000, 4), (3,)])
@@ -181,7 +181,7 @@ def test_an_outlier_channel_excuses_nothing(shape, outlier):
     a[..., 1] = outlier * np.linspace(0.3, 1, a[..., 1].size).reshape(shape[:-1])
     zeroed = np.where(abs(a) < 6, 0, a)
     assert sk.diff(a, a.astype(BF16))
-    assert sk.diff(a, zeroed.astype(BF16)).errors.failing_entries > 0.9 * (zeroed == 0).sum()
+    assert sk.diff(a, zeroed.astype(BF16)).errors.failing_entries > 0.97 * (zeroed == 0).sum()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
@@ -204,7 +204,7 @@ def test_the_magnitude_of_a_sparse_tensor_is_found_in_any_order():
     a = np.zeros((3000, 700), np.float32)
     a[1234, :300] = normal(300)
     found = {sk.diff(np.array(a, order=order), a, **limits).magnitude for order in "CF" for limits in ({}, SMALL)}
-    assert len(found) == 1 and 1.5 < found.pop() < 2.5
+    assert found == {float(np.sort(abs(a[1234, :300]))[149])}
 
 
 @pytest.mark.parametrize(("constant", "dtype"), [(-1e9, "f4"), (-1e4, "f2"), (1000, BF16), (1e30, "f4"), (1e300, "f8")])

@@ -24,7 +24,7 @@ INF, NAN = np.inf, np.nan
 def test_random_options_match_pytorch(backend, seed):
     case = random_logsumexp(seed, most_entries=3000)
     if backends.require(backend) in ("onednn", "xnnpack", "openvino") and 8 in (case.x.itemsize, case.run().itemsize):
-        return  # they have no f64
+        pytest.skip(f"{backend} has no f64")
     (oracles.assert_matches if backend in backends.OURS else oracles.assert_close_for_a_peer)(
         case, case.run(backend=backend)
     )
@@ -98,9 +98,8 @@ def test_check_passes_right_results_and_fails_moved_ones(seed):
     case = random_logsumexp(seed, most_entries=40_000)
     keywords, right = case.keywords | {"op": "logsumexp", "grad": case.dy}, case.run(backend="reference")
     verdict = sk.check(case.x, case.run(), case.axes, **keywords)
-    assert not verdict.errors.failing_rows, (case, verdict)
-    if verdict:
-        assert not sk.check(case.x, (right.astype("f8") * 1.5 + 3).astype(right.dtype), case.axes, **keywords)
+    assert verdict, (case, verdict)
+    assert not sk.check(case.x, (right.astype("f8") * 1.5 + 3).astype(right.dtype), case.axes, **keywords)
 
 
 X, KEEP = logits(6, 9, 9), np.arange(9) < 6

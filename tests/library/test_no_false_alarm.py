@@ -20,8 +20,10 @@ SEEDS = st.integers(0, 1 << 30)
 def assert_passes(case, **limits):
     keywords = case.keywords | {"op": case.op, "grad": case.dy} | limits
     for backend in ("reference", "native"):
-        verdict = sk.check(case.x, case.run(backend=backend), case.axes, **keywords)
-        assert verdict or not (verdict.errors.finite_entries or verdict.errors.failing_rows), (backend, case, verdict)
+        verdict = sk.check(case.x, result := case.run(backend=backend), case.axes, **keywords)
+        if not verdict:  # The one excuse: the result holds no finite value but the zeros of a mask or of padding.
+            assert not np.nan_to_num(result.astype(float), posinf=0, neginf=0).any(), (backend, case, verdict)
+            assert not (verdict.errors.finite_entries or verdict.errors.failing_rows), (backend, case, verdict)
 
 
 def large_shape(rng):

@@ -69,7 +69,8 @@ def test_where_gives_exact_ranges_and_periods():
 def test_a_pass_has_none_and_every_failure_has_one():
     assert sk.check(X, Y).pattern is None and sk.diff(Y, Y).pattern is None
     nans = np.full((3, 4), np.nan)
-    assert sk.check(nans, nans).pattern and sk.diff(nans, nans).pattern and sk.diff(X, X[0]).pattern
+    failures = sk.check(nans, nans), sk.diff(nans, nans), sk.diff(X, X[0])
+    assert [failure.pattern.kind for failure in failures] == ["non-finite", "non-finite", "misplaced"]
 
 
 def test_the_raised_error_names_the_case_and_carries_the_fix():

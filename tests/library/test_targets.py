@@ -67,14 +67,14 @@ def test_every_pattern_compiles_with_no_undefined_symbol(level):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 @pytest.mark.parametrize(
-    ("cpu", "expected"), [("x86-64", "SSE (x86-64)"), ("pentium9", "not a 64-bit CPU that LLVM knows")]
+    ("cpu", "status", "expected"), [("x86-64", 0, "SSE (x86-64)"), ("pentium9", 1, "not a 64-bit CPU that LLVM knows")]
 )
-def test_the_environment_lowers_the_target(cpu, expected):
+def test_the_environment_lowers_the_target(cpu, status, expected):
     program = "from softmaxkit.backends import native; print(native.version())"
     child = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"SOFTMAXKIT_CPU": cpu}, capture_output=True
     )
-    assert expected.encode() in child.stdout + child.stderr
+    assert child.returncode == status and expected.encode() in (child.stderr if status else child.stdout)
 
 
 @pytest.mark.parametrize("changed", ["dtypes.py", "native/formulas.py", "native/patterns/rows.py"])
