@@ -40,6 +40,10 @@ KERNEL(nan_after) { right(x, y, rows, length); y[rows * length] = NAN; }
 KERNEL(scales_after) { right(x, y, rows, length); y[rows * length + 3] *= 0.5f; }
 KERNEL(in_input) { right(x, y, rows, length); ((float *)x)[5] = 0; }
 KERNEL(after_input) { right(x, y, rows, length); ((float *)x)[rows * length] = 0; }
+KERNEL(copies_after) { right(x, y, rows, length); y[rows * length] = x[rows * length]; }
+KERNEL(skips_nan) {
+    for (; rows--; x += length, y += length) if (!isnan(x[0])) right(x, y, 1, length);
+}
 KERNEL(once) { static int calls; if (!calls++) right(x, y, rows, length); }
 void backward(const float *y, const float *dy, float *dx, int64_t rows, int64_t length) {
     for (int64_t i = 0; i < rows * length; i++) dx[i] = y[i] * (1 - y[i]) * dy[i];
@@ -177,3 +181,16 @@ def test_ctrl_c_stops_a_parallel_batch_of_hung_kernels(spawn):
         batch.send_signal(signal.SIGINT)
         batch.communicate(timeout=50)  # This ends once every worker has closed the pipes too.
     assert batch.returncode == 130 and not list(Path().glob(".*.tmp"))
+
+
+def test_a_copy_from_one_guard_to_another_shows():
+    with pytest.raises(sk.BackendError, match="wrote 1 element past the end of its result"):
+        sk.softmax(X, backend="k.so:copies_after")
+
+
+def test_nan_must_be_written_too():
+    x = X.copy()
+    x[1, 2, 0] = np.nan
+    assert sk.check(x, sk.softmax(x, backend="k.so:right"))
+    with pytest.raises(sk.BackendError, match="leaves elements unwritten"):
+        sk.softmax(x, backend="k.so:skips_nan")

@@ -35,7 +35,7 @@ def test_a_failure_says_which_limit_suits_unless_none_does():
 def test_values_are_shown_as_stored_and_shifts_and_ties_are_told():
     failed = sk.diff(A, B, kind="logits")
     assert all((spot.expected, spot.observed) == (A[spot.at], B[spot.at]) for spot in failed.errors.worst)
-    assert "80 rows of B lie up to 2." in failed.notes[0]
+    assert "in 80 rows, B lies up to 2." in failed.notes[0]
     tied = sk.diff([[1.0, 5.0, 4.999]], [[1.0, 5.0, 5.0]], kind="logits", max_kl=0.1)
     assert tied.distributions.tied_rows == 1 and "tie" in tied.notes[0]
 

@@ -274,3 +274,32 @@ def test_the_first_line_says_what_was_not_compared():
     assert not sk.diff(fills, fills - np.inf) and sk.diff(np.r_[fills, 1], np.r_[fills - np.inf, 1])
     flat = np.zeros((2, 1000), F32)
     assert "too small" in sk.check(flat, sk.Quantised(np.zeros(flat.shape, np.uint8), 1 / 256)).summary
+
+
+@pytest.mark.parametrize("fill", [-1e9, np.finfo(F32).min])
+def test_a_row_that_a_bias_covers_is_not_shown_as_passing(fill):
+    x, one_hot = F32([[1, 2, 3, 4]] * 2), F32([[1, 0, 0, 0]])
+    bias = F32([[fill], [0]]) * np.ones(4, F32)
+    alone = sk.check(x[:1], one_hot, bias=bias[:1])
+    assert not alone and alone.summary.startswith("Nothing was compared")
+    assert not sk.check(x[:1], np.full((1, 4), 1e6, F32), bias=bias[:1], grad=one_hot, from_logits=True)
+    beside = sk.check(x, torch.softmax(torch.from_numpy(x + bias), -1), bias=bias)
+    assert beside and "1 row not compared" in beside.summary
+    assert sk.check(x, sk.softmax(x, bias=bias / fill * -1e4), bias=bias / fill * -1e4).errors.coarse_rows == 0
+
+
+def test_a_pass_of_coarse_logits_says_how_far_the_probabilities_moved():
+    a, b = np.array([[-100, -100.5, -120, -125], [-101, -100, -120, -125]], BF16)
+    assert "top choice differs in 1 row; up to 35% of a row's probability" in sk.diff(a, b, kind="logits").summary
+    assert sk.diff(a, a, kind="logits").summary == "All 4 entries are equal."
+
+
+def test_the_first_line_says_that_mask_values_were_taken_as_equal():
+    assert "a mask value in 1 place" in sk.diff(F32([-6e4, -6.2e4, -65500]), F32([-6e4, -6.2e4, -np.inf])).summary
+
+
+def test_a_result_that_was_rounded_for_printing_fails_with_advice():
+    x, printed = np.array([2.0, 1.0, 0.1]), np.array([0.659, 0.242, 0.099])
+    verdict = sk.check(x, printed)
+    assert not verdict and sk.check(x, printed, atol=float(verdict.notes[-1].rpartition("an atol of ")[2]))
+    assert not any("last digit" in note for note in sk.check(x, np.array([0.657, 0.244, 0.099])).notes)

@@ -214,7 +214,9 @@ def _overall(tensors: list[Record], audit: Audit, source: _Source | None) -> Rec
         count = f"{len(failing):,} of {sites} fail{'s' * (len(failing) == 1)}, first {failing[0]['name']}{unchecked}"
         return record | {"summary": f"{count}. {failing[0]['summary']}"}
     worst = max(tensor["errors"]["worst_share"] for tensor in tensors)
-    agree = f", and {source.paired:,} agree with the source within {source.limit:.1%}" if source else ""
+    agree = (
+        f", and {source.paired:,} agree with the source within {source.limit:.1%} of each row's norm" if source else ""
+    )
     if source and source.without_v:
         agree += f" (for {source.without_v:,} only the probabilities were compared, and not V)"
     precision = f" for {audit.precision} arithmetic" if audit.precision else ""

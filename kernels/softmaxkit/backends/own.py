@@ -26,7 +26,9 @@ from softmaxkit.sources import Shape, aligned
 SECONDS, LOADING_SECONDS = 60.0, 120.0  # for a call, and for the imports of a Python file
 MOST_PROCESSES = 4  # Each takes about 30 MB, or 250 MB if the kernel imports PyTorch.
 GUARD_BYTES = 1 << 15  # The least on either side of each tensor: more than any unrolled loop overruns.
-GUARD_BYTE = 0xA5  # No kernel computes this pattern. As a float it is near 0, so any product or sum changes it.
+# No kernel computes these patterns. As floats they are near 0, so any product or sum changes them. Each tensor has its
+# own, so that a copy from beyond the end of one to beyond the end of another shows too.
+GUARD_FILLS = (0xA5, 0xA6, 0xA7)
 
 
 class KernelError(BackendError):
@@ -164,12 +166,13 @@ def _load(path: Path, symbol: str) -> None:
 
 
 class _Guarded:
-    """A tensor between two stretches of `GUARD_BYTE`, which show a write outside it."""
+    """A tensor between two stretches of the byte `fill`, which show a write outside it."""
 
-    def __init__(self, shape: Shape, dtype: DType, values: Array) -> None:
+    def __init__(self, shape: Shape, dtype: DType, values: Array, fill: int) -> None:
+        self.fill = fill
         # A guard spans at least one row, so that a wrong row stride lands in it, and whole cache lines.
         self.margin = -(-max(GUARD_BYTES, shape[-1] * dtype.itemsize) // 64) * 64
-        self.memory = aligned((2 * self.margin + math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8), GUARD_BYTE)
+        self.memory = aligned((2 * self.margin + math.prod(shape) * dtype.itemsize,), np.dtype(np.uint8), fill)
         self.tensor = self.memory[self.margin : -self.margin].view(dtype).reshape(shape)
         self.tensor[...] = values
 
@@ -177,14 +180,15 @@ class _Guarded:
         """Yield where the guards were written to, in words."""
         guards = {"before the start": self.memory[: self.margin], "past the end": self.memory[-self.margin :]}
         for place, guard in guards.items():
-            if count := int((guard != GUARD_BYTE).reshape(-1, self.tensor.itemsize).any(1).sum()):
+            if count := int((guard != self.fill).reshape(-1, self.tensor.itemsize).any(1).sum()):
                 yield f"{count:,} element{'s' * (count > 1)} {place}"
 
 
 def _bound(path: Path, symbol: str, inputs: list[Array]) -> tuple[Callable[[], Array], list[_Guarded]]:
     """Return the call, and its copies of the inputs followed by its result, which starts as NaN."""
     function, shape = _function(path, symbol), inputs[0].shape
-    buffers = [_Guarded(shape, inputs[0].dtype, values) for values in (*inputs, np.array(np.nan))]
+    contents = zip((*inputs, np.array(np.nan)), GUARD_FILLS, strict=False)
+    buffers = [_Guarded(shape, inputs[0].dtype, values, fill) for values, fill in contents]
     *tensors, result = (buffer.tensor for buffer in buffers)
     if path.suffix == ".py":
         return functools.partial(function, *tensors), buffers
@@ -214,8 +218,13 @@ def _run(path: Path, symbol: str, inputs: list[Array]) -> Array:
     for name, buffer, original in zip(names, buffers, inputs, strict=False):
         if not np.array_equal(buffer.tensor.view(np.uint8), original.view(np.uint8)):
             raise KernelError(f"{symbol} changed {name}, which its caller may still need; work on a copy")
-    if path.suffix != ".py" and np.isnan(result).all():
-        result[...] = 0
-        if not np.isnan(call()).any():
+    # The result starts as NaN, so an element that is never written fails, unless NaN is right for it.
+    if path.suffix != ".py" and (is_nan := np.isnan(result)).any():
+        first, result[...] = result.copy(), 0
+        unwritten = is_nan & ~np.isnan(call())
+        if unwritten.all():
             raise KernelError(f"{symbol} never writes its result, or reads it before it has written it")
+        if any(unwritten[~(one < np.inf).all(-1)].any() for one in inputs):
+            raise KernelError(f"{symbol} leaves elements unwritten in a row that holds NaN or infinity")
+        return first
     return result

@@ -107,9 +107,8 @@ class Errors(NamedTuple):
     failing_entries: int
     finite_entries: int  # without any, nothing was compared
     both_nan: int  # entries that are NaN on both sides
-    unresolved_rows: (
-        int  # whose right values all lie below one printed digit or quantised step, so that zeros would pass
-    )
+    unresolved_rows: int  # Their right values all lie below one printed digit or quantised step, so zeros would pass.
+    coarse_rows: int  # Their logits are so large that rounding them may give almost any distribution.
     largest_error: float
     worst: tuple[Spot, ...]
     ulps: Percentiles

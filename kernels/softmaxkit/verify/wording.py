@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+import numpy as np
 
 from softmaxkit import dtypes
 from softmaxkit.dtypes import DType
@@ -9,7 +12,9 @@ from softmaxkit.verify.precision import Precision
 from softmaxkit.verify.records import Cause, Errors, Pattern
 from softmaxkit.verify.tolerance import Tolerance
 
-UNCOMPARED = ("both_nan", "skipped_rows", "unresolved_rows")  # The fields of `Errors` that `not_compared` takes.
+# The fields of `Errors` that `not_compared` takes.
+UNCOMPARED = ("both_nan", "skipped_rows", "unresolved_rows", "coarse_rows")
+MOST_SHORT_DIGITS = 6  # A value with no more significant digits than this has probably been rounded for printing.
 
 
 def counted(count: int, noun: str) -> str:
@@ -25,6 +30,8 @@ def contrasted(first: float, second: float) -> tuple[str, str]:
 
 def agreement(errors: Errors, precision: Precision | None = None) -> str:
     """`precision` is the one judged, where that is not simply the tensors' dtype."""
+    if not errors.finite_entries and errors.coarse_rows:
+        return "Nothing was compared"
     if not errors.finite_entries:
         what = "is smaller than the last printed digit" if errors.unresolved_rows else "is NaN, infinite or masked"
         return f"Nothing was compared: every value {what}"
@@ -35,12 +42,15 @@ def agreement(errors: Errors, precision: Precision | None = None) -> str:
     return f"{subject} within the allowance{own}; the worst uses {errors.worst_share:.1%} of it"
 
 
-def not_compared(both_nan: int, skipped_rows: int, unresolved_rows: int) -> str:
+def not_compared(both_nan: int, skipped_rows: int, unresolved_rows: int, coarse_rows: int) -> str:
     """Return the clauses that end a summary, for whatever the verdict says nothing about. See `Errors`."""
     clauses = {
         f"; both hold NaN in {counted(both_nan, 'place')}": both_nan,
         f"; {counted(skipped_rows, 'row')} left out": skipped_rows,
         f"; in {counted(unresolved_rows, 'row')} every value is too small for this precision to show": unresolved_rows,
+        f"; {counted(coarse_rows, 'row')} not compared, since rounding such large logits can give almost any result": (
+            coarse_rows
+        ),
     }
     return "".join(clause for clause, count in clauses.items() if count)
 
@@ -81,6 +91,9 @@ def nothing_compared(errors: Errors) -> Pattern | None:
     """The pattern of a failure without a failing row."""
     if errors.finite_entries:
         return None
+    if errors.coarse_rows:
+        advice = "a large bias or fill that covers whole rows; give it as the mask instead"
+        return Pattern("support", "the logits' differences are lost in their rounding", advice, ())
     if errors.unresolved_rows:
         return Pattern("support", "zeros would pass as well", "the format: print with %.9g, or save as .npy", ())
     summary = "both sides hold only NaN, infinities and what a mask leaves"
@@ -95,6 +108,21 @@ def declared_precision(tolerance: Tolerance, errors: Errors) -> Iterator[str]:
         yield f"judged in {found.name}: the worst entry is {worst:.3g} steps off, and {allowed:.2g} are allowed"
     elif found:
         yield f"the result is printed with {found.name}, so that is the precision judged"
+
+
+def short_digits(errors: Errors, stored: DType) -> Iterator[str]:
+    """Yield advice if the worst values of a failure are the right ones, rounded to a few digits."""
+    held = np.float32 if stored == dtypes.F32 else np.float64
+    with np.errstate(over="ignore"):
+        spelt = [(Decimal(str(held(spot.observed))).normalize(), spot) for spot in errors.worst if spot.share > 1]
+    if any(0 < abs(spot.observed) % 1 < 1 for _, spot in spelt) and all(
+        number.is_finite()
+        and len(number.as_tuple().digits) <= MOST_SHORT_DIGITS
+        and abs(spot.observed - spot.expected) < 0.51 * 10.0 ** min(int(number.as_tuple().exponent), -1)
+        for number, spot in spelt
+    ):
+        fix = f"save more digits (%.9g), or give an atol of {2 * errors.largest_error:.1g}"
+        yield f"the worst values are right to their last digit; if they were rounded for printing, {fix}"
 
 
 def found_precision(found: Precision, stored: DType, with_input: bool, subject: str = "the result holds") -> str:

@@ -17,7 +17,16 @@ PIECE_CHARACTERS = 1 << 20  # A substitution keeps an object for each match, so 
 SAMPLED_WINDOWS, WINDOW_CHARACTERS = 32, 2048
 LONGEST_WHOLE = 18  # Digits that always fit int64.
 
-_SPELLINGS = {"\r\n": "\n", "\r": "\n", "\u2212": "-", "\xa0": " ", "\ufeff": "", "true": "1", "false": "0"}
+_SPELLINGS = {
+    "\r\n": "\n",
+    "\r": "\n",
+    "\u2212": "-",
+    "\u221e": "inf",
+    "\xa0": " ",
+    "\ufeff": "",
+    "true": "1",
+    "false": "0",
+}
 
 
 class TextError(Exception):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from softmaxkit.dtypes import Array
 from softmaxkit_cli.formats.text.numerals import (
     EXPONENT,
     NUMBER,
@@ -60,6 +61,16 @@ class Layout(NamedTuple):
         return r" *+\S++[ \t]++" if self.delimiter == " " else rf'(?:"[^"\n]*+"|[^{delimiter}\n]*+){delimiter}'
 
 
+class Counters(NamedTuple):
+    """What a table's text says about whether its first row or column may be labels, and not values."""
+
+    may_be_header: bool  # The first row has only whole numbers.
+    may_count_from_1: bool  # Other rows have decimals, so 1,2,3 is a header as likely as 0,1,2 is.
+    may_be_index: bool  # The first column starts with a whole number, and other cells have decimals.
+    has_names: bool  # There is a header of words, so even a single row may have an index.
+    seems_index: bool  # That header suggests an index, whatever the first column holds.
+
+
 def read(text: str) -> list[Reading]:
     """Return every way to take the table. More than one, or one with a doubt, needs a shape to decide."""
     start, titles = _first_row(text)
@@ -89,8 +100,12 @@ def read(text: str) -> list[Reading]:
 
     # pandas prints its own header and index as whole numbers, and doesn't separate whole numbers by spaces.
     may_be_header = not titles and (delimiter != " " or width == 1 or "." in text) and not re.search("[.e]", first)
-    may_be_index = not has_labels and "." in text and "." not in _cells(first, delimiter)[0]
-    return [two for one in readings for two in _without_counters(one, line, may_be_header, may_be_index)]
+    may_be_index = "." in text and "." not in "".join(_cells(first, delimiter)[has_labels : has_labels + 1])
+    # R, and pandas with index_label=False, give the index no name. After reset_index() there are two indices.
+    names = header[has_labels:] if delimiter != " " and width > 1 else []
+    seems_index = (len(names) == width - 1 > 1) or (has_labels and names[:1] == ["index"])
+    counters = Counters(may_be_header, delimiter != " " and "." in text, may_be_index, bool(names), seems_index)
+    return [two for one in readings for two in _without_counters(one, line, counters)]
 
 
 def _delimiter_of(row: str) -> str:
@@ -129,7 +144,7 @@ def _first_row(text: str) -> tuple[int, list[str]]:
         if line.rstrip().endswith("*") and len(words) == 2 and re.fullmatch(NUMBER, words[0]):
             advice = "save the array with writematrix, or print it after format long g"
             raise TextError(f"line {line_at(text, found.start())} is MATLAB's common factor; {advice}")
-        if (words and _LIKE_A_NUMBER.fullmatch(words[0])) or is_labelled or (titles and line.strip() == '""'):
+        if (words and _LIKE_A_NUMBER.fullmatch(words[0])) or is_labelled or line.strip() == '""':
             return found.start(), titles
         titles.append(line)
     raise TextError("it has no line that starts with a number; remove any labels from its rows")
@@ -219,15 +234,21 @@ def _reading(text: str, start: int, layout: Layout, notes: list[str]) -> Reading
     return Reading(table, numerals, (*notes, *spelt), doubt, "without the empty rows" if gap else meaning)
 
 
-def _without_counters(reading: Reading, line: int, in_first_row: bool, in_first_column: bool) -> Iterator[Reading]:
+def _without_counters(reading: Reading, line: int, signs: Counters) -> Iterator[Reading]:
     """Yield the table as it is and, if its first row or column counts up like pandas' header or index, without that."""
     table = reading.values
     rows, width = table.shape
-    has_header = in_first_row and rows > 1 and np.array_equal(table[0], np.arange(width))
-    has_index = in_first_column and rows > 1 and width > 1 and table[0, 0] in (0, 1)
-    has_index = has_index and np.array_equal(table[:, 0], table[0, 0] + np.arange(rows))
-    doubt = [f"line {line} counts from 0, and may be a header or values"] * has_header
-    doubt += ["its first column counts the rows, and may be an index or values"] * has_index
+
+    def counts_up(values: Array, starts: tuple[int, ...]) -> bool:
+        return values[0] in starts and np.array_equal(values, values[0] + np.arange(len(values)))
+
+    starts = (0, 1) if signs.may_count_from_1 and width > 2 else (0,)
+    has_header = signs.may_be_header and rows > 1 and counts_up(table[0], starts)
+    counts_rows = signs.may_be_index and (rows > 1 or signs.has_names) and width > 1 and counts_up(table[:, 0], (0, 1))
+    has_index = counts_rows or signs.seems_index
+    doubt = [f"line {line} counts from {table[0, 0]:g}, and may be a header or values"] * has_header
+    sign = "counts the rows" if counts_rows else "has no name of its own"
+    doubt += [f"its first column {sign}, and may be an index or values"] * has_index
     ways = {"": table} | ({"its first line": table[1:]} if has_header else {})
     ways |= {"its first column": table[:, 1:]} if has_index else {}
     for without, values in ways.items():

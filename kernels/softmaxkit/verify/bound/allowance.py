@@ -16,6 +16,7 @@ LOG_STEPS = 48.0  # eps of the sum's type, for its logarithm: oneDNN's is off by
 CAP_STEPS = 2.5  # eps of a capped logit, for tanh and the products on either side of it
 HUGE = 1e300  # distances are held to this, so that a product with 0 is never NaN
 MOST_DRIFT = 1e3
+COARSE_DRIFT = math.log(2)  # A row counts as not compared if rounding its logits could halve its largest probability.
 MOST_LOST = 1e-3  # The most of a row's mass that a serial sum or a rounded logsumexp may lose or add.
 MOST_FITTED = 0.01  # The most that anything unknown may move a probability. LiteRT's int16 softmax needs 0.6%.
 

@@ -102,6 +102,19 @@ class Judge:
             slab.sweep(allowance.sum_gradient, form)
         return form
 
+    def coarse_rows(self, rows: Rows) -> Array | None:
+        """Return which surveyed rows have logits so large that their rounding excuses almost any result.
+
+        A row that a bias of -1e9 covers is the usual case. A lone winner is exempt in the forward pass, where it is 1.
+        """
+        if "weighted_size" not in rows or self.problem.per_row:
+            return None
+        with np.errstate(all="ignore"):
+            steps = 2 * rows["weighted_size"] / rows["total"] * self.numbers["logit_steps"]
+        is_coarse = (steps * self.numbers["eps_compute"] > allowance.COARSE_DRIFT) & np.isfinite(rows["peak"])
+        coarse: Array = is_coarse & ((rows["total"] > 1) | self.problem.backward)
+        return coarse if coarse.any() else None
+
     def kept(self, sources: Mapping[str, Source], region: Region) -> Array:
         arrays = {name: read_under(sources[name], region) for name in DROPPING if name in sources}
         tile = self.problem.with_operands(x=Strided(shape_of(region), F64, ()))

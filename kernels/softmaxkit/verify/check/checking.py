@@ -170,7 +170,11 @@ class Check:
             causes=diagnosis.causes,
             pattern=pattern,
             plots=(diagnosis.plot,) if diagnosis.plot else (),
-            notes=(*wording.declared_precision(self.walk.tolerance, errors), *notes),
+            notes=(
+                *wording.declared_precision(self.walk.tolerance, errors),
+                *notes,
+                *wording.short_digits(errors, self.walk.observed.dtype),
+            ),
             errors=errors,
             row_sums=_row_sums(tally) if judge.has_mass else None,
             empty_rows=EmptyRows(tally.counts["empty"], tally.counts["uniform"]),

@@ -70,6 +70,10 @@ class Walk:
             form = judge.survey(slab)
             counted, slab = self._counted(slab), judge.results_of(slab)
             ruling, _ = judge.rule(slab, form, partial(tally.add_tile, slab, counted))
+            if (coarse := judge.coarse_rows(slab.rows)) is not None:
+                tally.count({"coarse_rows": np.count_nonzero(coarse if counted is None else coarse & counted)})
+                if not self.tolerance.compute:  # A compute type that the user stated may be as coarse as they like.
+                    slab.rows["finite"] = np.where(coarse, 0, slab.rows["finite"])
             tally.add_rows(slab, counted, ruling.share)
             _add_row_facts(tally, slab, counted, ruling)
             if result.tile_count > 1 or tally.counts["failing_rows"]:

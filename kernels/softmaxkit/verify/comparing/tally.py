@@ -106,6 +106,7 @@ class Tally:
             finite_entries=0 if is_blank else counts["finite"],
             both_nan=counts["both_nan"],
             unresolved_rows=counts["unresolved_rows"],
+            coarse_rows=counts["coarse_rows"],
             largest_error=max(largest["largest_error"], 0.0),
             worst=tuple(self.spots),
             ulps=percentiles(ulps, largest["largest_ulps"]),

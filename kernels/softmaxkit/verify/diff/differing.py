@@ -197,7 +197,7 @@ class _Diff:
             plots=(plot,) if plot else (),
             precision=None if self.integers else self.precision.name,
             passed=errors.worst_share <= 1 and not errors.failing_rows and errors.finite_entries > 0,
-            summary=_summary(errors, slope, None if self._is_stored_precision else self.precision),
+            summary=_summary(errors, slope, None if self._is_stored_precision else self.precision, rule.kind),
             notes=tuple(self._advice(tally, errors)),
             errors=errors,
             rule=rule.kl_limits or by_entry,
@@ -327,11 +327,16 @@ def _grid(a: Source, b: Source, axes: Shape, limits: Limits) -> Grid:
     return Grid(shape, axes, memory_order(a), fit.tile, threads, math.prod(shape) > MOST_INTERPRETED)
 
 
-def _summary(errors: Errors, slope: _Slope | None, precision: Precision | None) -> str:
+def _summary(errors: Errors, slope: _Slope | None, precision: Precision | None, kind: rules.Kind) -> str:
     if errors.failing_rows:
         sentence = wording.disagreement(errors, "distribution")
     elif slope and slope.share > 1:
         sentence = f"B is {slope.factor:.6g} times A throughout, which rounding doesn't explain"
     else:
-        sentence = wording.agreement(errors, precision)
+        sentence, masked = (
+            wording.agreement(errors, precision),
+            errors.entries - errors.finite_entries - errors.both_nan,
+        )
+        if masked and errors.finite_entries and kind != "logits":
+            sentence += f"; both hold an infinity or a mask value in {wording.counted(masked, 'place')}"
     return f"{sentence}{wording.not_compared_in(errors)}."

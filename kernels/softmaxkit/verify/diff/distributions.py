@@ -12,6 +12,7 @@ from softmaxkit.dtypes import F64, Array
 from softmaxkit.errors import InputError
 from softmaxkit.sources import Shape, Source, reshaped
 from softmaxkit.verify import wording
+from softmaxkit.verify.bound.allowance import MOST_FITTED
 from softmaxkit.verify.comparing.slabs import Grid, Slab
 from softmaxkit.verify.comparing.tally import MOST_SAMPLED, largest_places, percentiles, spread
 from softmaxkit.verify.diff.rules import SIDES, Rule
@@ -101,6 +102,8 @@ class Gathered:
             difference = replace(
                 difference, passed=share <= 1, summary=summary, errors=errors, pattern=pattern if share > 1 else None
             )
+        if difference.passed and not self.rule.is_by_kl:
+            difference = replace(difference, summary=difference.summary.removesuffix(".") + _movement(found) + ".")
         if difference.passed or not (difference.errors and difference.errors.finite_entries):
             return difference
         if not found.mean_kl <= MOST_ROUNDED_KL:
@@ -143,9 +146,8 @@ class Gathered:
         return Flip(tuple(at for axis, at in enumerate(first) if axis not in axes), a, b, kl)
 
     def _notes(self, found: Distributions) -> tuple[str, ...]:
-        shifted = (
-            f"{wording.counted(found.shifted_rows, 'row')} of B lie up to {found.largest_shift:.3g} higher or lower"
-        )
+        rows = wording.counted(found.shifted_rows, "row")
+        shifted = f"in {rows}, B lies up to {found.largest_shift:.3g} higher or lower"
         tied = f"in {wording.counted(found.tied_rows, 'row')}, a tie for the top choice counts as agreement"
         is_told = found.shifted_rows and found.largest_shift > 1e-3 and not self.rule.is_by_kl
         return (*[f"{shifted} as a whole, which is no error"] * bool(is_told), *[tied] * bool(found.tied_rows))
@@ -155,6 +157,13 @@ class Gathered:
         kl, limit = self.by_position[0, cells] / self.by_position[1, cells], self.rule.max_kl or self.rule.max_mean_kl
         positions = cells * self.positions // self.by_position.shape[1]
         return Plot("KL by position", "position", "mean KL, in nats", positions, kl, kl > (limit or np.inf), limit)
+
+
+def _movement(found: Distributions) -> str:
+    """Return the clauses for what a pass would hide: one step of a large 16-bit logit moves a probability far."""
+    flips = f"; the top choice differs in {wording.counted(found.flipped_rows, 'row')}"
+    moved = f"; up to {found.total_variation.max:.0%} of a row's probability has moved"
+    return flips * bool(found.flipped_rows) + moved * (found.total_variation.max >= MOST_FITTED)
 
 
 def _laid(targets: Source, grid: Grid) -> Source:
