@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from softmaxkit import backends, system
+from softmaxkit import backends, recycling, system
 from softmaxkit.dtypes import Array
 from softmaxkit.jit import pool, replay
 from softmaxkit.problem import Problem, Strided
-from softmaxkit.sources import Tensor, aligned
+from softmaxkit.sources import Tensor
 from softmaxkit.tracing import Code, Tape, UntraceableError, least, most
 
 MOST_TAPES = 200  # of one kind
 LEAST_SHARED = 1 << 14  # entries; fewer never get a second thread, so the cores needn't be counted
-LEAST_ALIGNED = 1 << 15  # entries of a result that gains more from starting on a cache line than that costs
 
 # From the call's tensors and its numbers.
 Validate = Callable[[Mapping[str, Tensor], Mapping[str, Any]], Problem]
@@ -42,6 +41,8 @@ class Shortcut:
         if "out" not in arrays:
             arrays = {**arrays, "out": self._allocate(x)}
         threads = self.threads or (system.usable_cores() if x.size >= LEAST_SHARED else 1)
+        if threads > 1:
+            pool.notice_torch()
         _owner, scratch = pool.scratch.memory
         inputs = (threads, scratch, *map(id, arrays.values()), *numbers.values())
         while outcome := self.program.run(inputs):
@@ -52,8 +53,8 @@ class Shortcut:
     def _allocate(self, x: Array) -> Array:
         if self.row_axes is not None:
             return np.empty([1 if axis is None else x.shape[axis] for axis in self.row_axes], self.dtype)
-        if x.size >= LEAST_ALIGNED and x.flags.c_contiguous:
-            return aligned(x.shape, self.dtype, None)
+        if x.size * self.dtype.itemsize >= recycling.LEAST_BYTES and x.flags.c_contiguous:
+            return recycling.allocate(x.shape, self.dtype)
         return np.empty_like(x, self.dtype)
 
     def _record(

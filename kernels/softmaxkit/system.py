@@ -16,10 +16,23 @@ from typing import NamedTuple
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, held to its container's quota."""
+    """Return the default number of threads.
+
+    That is one for each core that this process may run on, held to its container's quota. A limit that the user has
+    set for PyTorch holds too, or where PyTorch isn't loaded, one in `OMP_NUM_THREADS`.
+    """
+    torch_threads = getattr(sys.modules.get("torch._C"), "get_num_threads", None)
+    limit = torch_threads() if torch_threads else _openmp_limit()
     if sys.platform == "linux":
-        return min(len(os.sched_getaffinity(0)), _own_quota())
-    return os.process_cpu_count() or 1
+        return min(len(os.sched_getaffinity(0)), _own_quota(), limit)
+    return min(os.process_cpu_count() or 1, limit)
+
+
+@functools.cache
+def _openmp_limit() -> int:
+    """As in OpenMP, the variable is read once, a list's first number counts, and an invalid value is ignored."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(first) if first.isdecimal() else 0) or sys.maxsize
 
 
 def cpu_quota(root: Path) -> int:
@@ -67,6 +80,22 @@ def after_fork(action: Callable[[], None]) -> None:
     """Run `action` in each child that this process forks."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=action)
+
+
+def before_fork(action: Callable[[], object]) -> None:
+    """Run `action` in this process whenever it is about to fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(before=action)
+
+
+def may_be_forked() -> bool:
+    """Return False only if this process is known to have started a program of its own since it was forked."""
+    forked_without_exec = 0x40  # Linux's PF_FORKNOEXEC.
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return True
+    return flags == 0 or bool(flags & forked_without_exec)  # Sandboxes that emulate Linux report no flags.
 
 
 # Its fork hook, and logging's, must run after `no_fork` is taken, so they must be registered first. A call can't be

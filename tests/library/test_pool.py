@@ -64,6 +64,57 @@ for _ in range(10):
         os._exit(not is_right())
     assert os.waitpid(child, 0)[1] == 0
 """,
+    "OMP_NUM_THREADS": """
+os.environ["OMP_NUM_THREADS"] = "1,4"
+assert is_right(None) and threads() == before
+""",
+    "PyTorch's limit": """
+import torch
+from softmaxkit import system
+torch.set_num_threads(1)
+before = threads()
+assert is_right(None) and threads() == before and system.usable_cores() == 1
+""",
+    "PyTorch's threads do the work, though it was imported late": """
+assert is_right(2)
+ours = threads() - before
+import torch
+torch.set_num_threads(2)
+def time_on_a_core():
+    return [Path(f"/proc/self/task/{worker}/schedstat").read_text() for worker in ours]
+first = time_on_a_core()
+assert all(is_right(2) for _ in range(50))
+assert len(ours) == 1 and time_on_a_core() == first
+while time_on_a_core() == first:  # More threads than PyTorch has come from our own pool.
+    assert is_right(3)
+torch.set_num_threads(5)
+assert is_right(3)
+""",
+    "concurrent callers beside PyTorch": """
+import torch
+from concurrent.futures import ThreadPoolExecutor
+torch.set_num_threads(3)
+assert all(ThreadPoolExecutor(6).map(is_right, [2, 3, 4] * 100))
+""",
+    "PyTorch still works in a child that is forked after we used its threads": """
+import torch
+torch.set_num_threads(2)
+for _ in range(3):
+    assert is_right(2)
+    if not (child := os.fork()):
+        signal.alarm(30)
+        os._exit(not (is_right(2) and np.allclose(torch.softmax(torch.from_numpy(x), -1), expected)))
+    assert os.waitpid(child, 0)[1] == 0
+""",
+    "the first call is in a child of a process that used PyTorch's threads": """
+import torch
+torch.set_num_threads(2)
+torch.softmax(torch.from_numpy(x), -1)
+if not (child := os.fork()):
+    signal.alarm(30)
+    os._exit(not is_right(2))
+assert os.waitpid(child, 0)[1] == 0
+""",
     "exit while busy": """
 large = np.tile(x, (50, 1))
 def work(out=sk.softmax(large)):

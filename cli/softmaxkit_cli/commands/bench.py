@@ -33,7 +33,7 @@ def command(
     ] = False,
     suite: Annotated[bool, option("--suite", "Time the standard grid of cases.")] = False,
     series: Annotated[
-        bool, option("--series", "Time calls whose shapes or numbers keep changing, beside PyTorch.")
+        bool, option("--series", "Time calls whose shapes keep changing, and attention blocks, beside PyTorch.")
     ] = False,
     gpu_suite: Annotated[
         Literal["bandwidth", "patterns"] | None, option("--gpu-suite", "Time cuda on cases sized for a GPU.")

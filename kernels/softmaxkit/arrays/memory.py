@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from softmaxkit import arrays, masks
+from softmaxkit import arrays, masks, recycling
 from softmaxkit.dtypes import BOOL, Array, DType
 from softmaxkit.errors import InputError
 from softmaxkit.layouts import Blocking
@@ -41,7 +41,7 @@ class Host:
         return tensor
 
     def allocate(self, shape: Shape, dtype: DType, strides: Shape) -> Array:
-        return np.ndarray(shape, dtype, None, 0, strides)
+        return recycling.allocate(shape, dtype, strides)
 
     def blocked(self, tensor: Array, blocking: Blocking) -> Array:
         source = blocking.stored(InMemory(tensor))

@@ -3,9 +3,11 @@
 Workers spin briefly after a job and then sleep on a lock. A job is open to whoever arrives: the caller
 starts at once, takes over the work of any worker that is late, and waits only for those that joined.
 The locks and threads are CPython's own portable ones, which don't need the GIL.
+Where PyTorch is loaded, a job runs on its OpenMP threads instead, with the same split of the work.
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +15,7 @@ from functools import cache
 import numpy as np
 
 from softmaxkit import system
-from softmaxkit.jit import compiler
+from softmaxkit.jit import compiler, openmp
 from softmaxkit.jit.builder import INDEX, POINTER, VOID, Function, Term, Type, Value, Variable, minimum
 from softmaxkit.jit.target import LINE_BYTES, Target
 from softmaxkit.tracing import value_of
@@ -28,6 +30,7 @@ CALL_FIELDS = ("first", "last", "threads", "stage", "stages", "shared", "fresh")
 
 # Byte offsets in the pool. Words that different threads write lie on different lines.
 BUSY, STATE, KERNEL, FRAME, WAIT, SIGNAL, NAP_LOCK, SEATS = 0, 128, 136, 144, 256, 264, 272, 384
+PARALLEL, THREAD_NUMBER, TEAM_SIZE, MEMBER = 280, 288, 296, 304  # The functions that run a job on OpenMP's threads.
 # Byte offsets in a thread's seat.
 NEXT, END, ASLEEP, LOCK, SCRATCH, NUMBER, SEAT_BYTES = 0, 8, 64, 72, 80, 88, 128
 # The state word counts the workers inside, then says whether the job is open, and then counts jobs.
@@ -93,10 +96,23 @@ def generate_launch(settings: None, target: Target) -> Function:
     def alone() -> None:
         code.call(VOID, kernel, frame, scratch, Value(code, POINTER, "null"), code.value(0))
 
-    def together() -> None:
-        _open_job(pool, kernel, frame)
+    def on_own_threads() -> None:
+        _open_job(pool, frame)
         code.call(VOID, kernel, frame, scratch, pool + SEATS, code.value(0))
         _close_job(pool, target)
+
+    def on_openmp_threads() -> None:
+        # Asking for the usual team, even if the job needs fewer, saves OpenMP from ending and starting threads.
+        usual = code.value(0, Type("i32"))
+        (pool + SEATS + SCRATCH).store(scratch)
+        code.call(VOID, (pool + PARALLEL).load(POINTER), (pool + MEMBER).load(POINTER), pool, usual, usual)
+
+    def together() -> None:
+        _share_out(pool, kernel, frame)
+        team = Variable(code.value(0))
+        with code.when(_observe(pool + PARALLEL).differs(0)):
+            team.set(code.call(Type("i32"), (pool + TEAM_SIZE).load(POINTER)).cast("i64"))
+        code.either(_frame_field(frame, "threads") <= team.get(), on_openmp_threads, on_own_threads)
 
     has_pool, first = _atomic("xchg", pool + BUSY, 1).equals(0), _frame_field(frame, "stage")
     with code.loop(first, first + _frame_field(frame, "stages")) as stage:
@@ -107,7 +123,23 @@ def generate_launch(settings: None, target: Target) -> Function:
     return code
 
 
-def _open_job(pool: Value, kernel: Value, frame: Value) -> None:
+def generate_member(settings: None, target: Target) -> Function:
+    """Generate what each thread of an OpenMP team does with the pool's job."""
+    code = Function("member", POINTER)
+    (pool,) = code.arguments
+    thread = code.call(Type("i32"), (pool + THREAD_NUMBER).load(POINTER)).cast("i64")
+    with code.when(thread < _frame_field((pool + FRAME).load(POINTER), "threads")):
+        _take_part(pool, thread)
+    return code
+
+
+def _take_part(pool: Value, thread: Value) -> None:
+    scratch = (pool + SEATS + thread * SEAT_BYTES + SCRATCH).load(POINTER)
+    pool.code.call(VOID, (pool + KERNEL).load(POINTER), (pool + FRAME).load(POINTER), scratch, pool + SEATS, thread)
+
+
+def _share_out(pool: Value, kernel: Value, frame: Value) -> None:
+    """Give each thread an equal range, in order, as PyTorch does: it then finds its rows in its own cache."""
     code = pool.code
     first, last, threads = (_frame_field(frame, name) for name in ("first", "last", "threads"))
     with code.loop(0, threads) as thread:
@@ -116,8 +148,12 @@ def _open_job(pool: Value, kernel: Value, frame: Value) -> None:
         (seat + END).store(first + (last - first) * (thread + 1) // threads)
     (pool + KERNEL).store(kernel)
     (pool + FRAME).store(frame)
+
+
+def _open_job(pool: Value, frame: Value) -> None:
+    code = pool.code
     _atomic("add", pool + STATE, JOB + OPEN)
-    with code.loop(1, threads) as thread:
+    with code.loop(1, _frame_field(frame, "threads")) as thread:
         seat = pool + SEATS + thread * SEAT_BYTES
         with code.when(_atomic("xchg", seat + ASLEEP, 0).differs(0)):
             code.call(VOID, (pool + SIGNAL).load(POINTER), (seat + LOCK).load(POINTER))
@@ -152,9 +188,8 @@ def generate_worker(settings: None, target: Target) -> Function:
         outcome = code.emit(VOID, f"cmpxchg {pool + STATE}, {state}, {state + 1} seq_cst seq_cst")
         with code.when(code.emit(Type("i1"), f"extractvalue {{i64, i1}} {outcome.name}, 1")):
             seen.set(state // JOB)
-            frame, scratch = (pool + FRAME).load(POINTER), (seat + SCRATCH).load(POINTER)
-            with code.when(thread < _frame_field(frame, "threads")):
-                code.call(VOID, (pool + KERNEL).load(POINTER), frame, scratch, pool + SEATS, thread)
+            with code.when(thread < _frame_field((pool + FRAME).load(POINTER), "threads")):
+                _take_part(pool, thread)
                 spins.set(0)
             _atomic("sub", pool + STATE, 1)
 
@@ -202,10 +237,20 @@ class Pool:
         compiler.immortal(owner)
         ctypes.memset(self.address, 0, size)
         self.launcher = compiler.load(generate_launch, None)
-        self._threads, self._growing = 1, threading.Lock()
+        self._threads, self._growing, self.has_seen_torch = 1, threading.Lock(), False
         for offset, name in ((WAIT, "PyThread_acquire_lock_timed"), (SIGNAL, "PyThread_release_lock")):
             self._set(offset, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0)
         self._set(NAP_LOCK, _held_lock())
+
+    def use_openmp(self) -> None:
+        """Run all later jobs on PyTorch's OpenMP threads, if it has any."""
+        self.has_seen_torch = True
+        if not (runtime := openmp.runtime_of_torch()):
+            return
+        self._set(MEMBER, compiler.load(generate_member, None))
+        self._set(THREAD_NUMBER, runtime.omp_get_thread_num)
+        self._set(TEAM_SIZE, runtime.omp_get_max_threads)
+        self._set(PARALLEL, runtime.GOMP_parallel)  # This comes last, since another thread may be launching a job.
 
     def require(self, threads: int) -> None:
         while threads > self._threads:
@@ -238,6 +283,12 @@ shared = cache(Pool)
 system.after_fork(shared.cache_clear)  # a child has none of the workers
 
 
+def notice_torch() -> None:
+    """Call this before a job: PyTorch may have been imported since the last one."""
+    if "torch._C" in sys.modules and not shared().has_seen_torch:
+        shared().use_openmp()
+
+
 def entry_for(kernel: int, threads: int) -> tuple[int, int, int]:
     """The function to call on a frame and the scratch memory, and its last two arguments.
 
@@ -245,6 +296,7 @@ def entry_for(kernel: int, threads: int) -> tuple[int, int, int]:
     """
     if threads == 1:
         return kernel, 0, 0
+    notice_torch()
     shared().require(threads)
     return shared().launcher, shared().address, kernel
 

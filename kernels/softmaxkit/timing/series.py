@@ -1,4 +1,7 @@
-"""Calls as programs make them: no `out`, and a shape or a number that is new each time."""
+"""Calls as programs make them: no `out`, and a shape or a number that is new each time.
+
+The last few are whole attention blocks, in which the softmax runs between two of PyTorch's matrix products.
+"""
 
 import math
 import statistics
@@ -22,6 +25,8 @@ Call = tuple[Shape, dict[str, Any]]  # x's shape, and the keywords
 CALLERS = {"arrays": "native", "tensors": "native", "torch": "torch"}
 ROUND_SECONDS = 0.1
 VOCABULARY = 32003
+BLOCKS = {f"block-{tokens}": tokens for tokens in (48, 64, 128, 300, 512, 1024)}
+HEAD_SIZE = 64
 
 
 def _decoding(rng: Generator) -> Iterator[Call]:
@@ -47,12 +52,17 @@ def _temperatures(rng: Generator) -> Iterator[Call]:
     return (((1, VOCABULARY), {"temperature": value}) for value in rng.uniform(0.3, 1.5, 500).tolist())
 
 
+def _block(tokens: int, rng: Generator) -> Iterator[Call]:
+    yield (12, tokens, tokens), {}
+
+
 SERIES: dict[str, tuple[str, Callable[[Generator], Iterator[Call]]]] = {
     "decoding": ("[1,32,1,K], K up to 3,000", _decoding),
     "padded-decoding": ("[4,16,1,K] with a mask", _padded_decoding),
     "batches": ("[B,12,S,S], B up to 8, S up to 128", _batches),
     "tokens": ("[T,32003], T up to 90", _tokens),
     "temperatures": ("[1,32003], a new temperature", _temperatures),
+    **{name: (f"q @ k.mT, a softmax of [12,{n},{n}], p @ v", partial(_block, n)) for name, n in BLOCKS.items()},
 }
 
 
@@ -73,7 +83,7 @@ def time_series(threads: int, rounds: int, seed: int, progress: Progress) -> Ite
         for done, (name, (calls, make)) in enumerate(SERIES.items()):
             sizes = [math.prod(shape) for shape, _ in make(np.random.default_rng(seed))]
             for caller, one in workers.items():
-                one.ask(worker.take_run, partial(_prepared, caller, name, seed))
+                one.ask(worker.take_run, partial(_prepared_block if name in BLOCKS else _prepared, caller, name, seed))
             timers = {caller: partial(one.ask, worker.time_round, ROUND_SECONDS) for caller, one in workers.items()}
             times = interleave(timers, rounds, part_of(progress, done, len(SERIES)))
             seconds = {caller: statistics.median(each) / len(sizes) for caller, each in times.items()}
@@ -99,6 +109,19 @@ def _prepared(caller: str, name: str, seed: int) -> Callable[[], Any]:
             function(x, **keywords)
 
     return run
+
+
+def _prepared_block(caller: str, name: str, seed: int) -> Callable[[], Any]:
+    """The products are PyTorch's for every caller. `arrays` hands the softmax a NumPy view of the scores."""
+    from_numpy, softmax = arrays.part("pytorch").from_numpy, api.FUNCTIONS["softmax", False]
+    q, k, v = from_numpy(normal((3, 12, BLOCKS[name], HEAD_SIZE), dtypes.F32, seed) * HEAD_SIZE**-0.25)
+    functions: dict[str, Callable[..., Any]] = {
+        "arrays": lambda scores: from_numpy(softmax(scores.numpy())),
+        "tensors": softmax,
+        "torch": _pytorchs(),
+    }
+    function = functions[caller]
+    return lambda: function(q @ k.mT) @ v
 
 
 def _pytorchs() -> Callable[..., Any]:
