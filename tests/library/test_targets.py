@@ -3,6 +3,7 @@
 import io
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -10,13 +11,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
 import softmaxkit as sk
 from softmaxkit import calls
+from softmaxkit.dtypes import BF16, F16, F32, F64
 from softmaxkit.jit import compiler, copying, pool, target
-from support.cases import random_case
+from support.cases import Case, random_case
 from support.schedules import SHAPES, tiny_thresholds
 
 X86, AVX2 = "x86_64-unknown-linux-gnu", {"avx", "avx2", "fma", "f16c"}
@@ -57,12 +60,41 @@ def test_every_pattern_compiles_with_no_undefined_symbol(level):
     kinds = {(variant.pattern, variant.interleaved > 1) for _, variant in kernels}
     assert len(kinds) == 4 and {variant.staged for _, variant in kernels} == {False, True}
     assert {"f16", "bf16", "f32", "f64"} <= {walker.dtype for _, variant in kernels for walker in variant.walkers}
-    kernels += [(pool.generate_launch, None), (pool.generate_worker, None), (copying.generate_transposer, (2, 16, 16))]
+    kernels += [
+        (pool.generate_launch, None),
+        (pool.generate_worker, None),
+        (pool.generate_member, None),
+        (copying.generate_transposer, (2, 16, 16)),
+    ]
     for generate, settings in kernels:
         binary = ELFFile(io.BytesIO(compiler.compile_object(generate(settings, cpu), "kernel", cpu)))
         symbols = {symbol.name: symbol["st_shndx"] for symbol in binary.get_section_by_name(".symtab").iter_symbols()}
         assert binary.get_machine_arch() == ("AArch64" if level == "NEON" else "x64") and cpu.level == level
         assert [name for name, section in symbols.items() if name and section == "SHN_UNDEF"] == [], settings
+
+
+def streaming_stores(assembly):
+    """The bytes, offset and base registers of each streaming store, in the order in which they run."""
+    for register, offset, base in re.findall(r"movnt\w+\s+%(\w)mm\d+, (-?\d*)(\(.*\))", assembly):
+        yield {"x": 16, "y": 32, "z": 64}[register], int(offset or 0), base
+    for register, base, offset in re.findall(r"stnp\s+(\w)\d+, \w+, \[(\w+)(?:, #(-?\d+))?\]", assembly):
+        yield {"d": 16, "q": 32}[register], int(offset or 0), base
+
+
+@pytest.mark.parametrize("level", TARGETS)
+@pytest.mark.parametrize(("dtype", "backward"), [(F32, False), (F32, True), (F16, False), (BF16, True), (F64, False)])
+def test_a_streaming_store_finishes_its_cache_line_before_another_is_begun(level, dtype, backward):
+    x, cpu = np.zeros((2, 21, 16, 160), dtype), TARGETS[level]
+    with tiny_thresholds():
+        generate, variant = kernel_for(Case("softmax", x, x if backward else None, (1,), {}), cpu)
+    module, machine = compiler.optimise(generate(variant, cpu), "kernel", cpu)
+    stores = list(streaming_stores(machine.emit_assembly(module)))
+    assert variant.pattern == "columns" and stores
+    while stores:
+        size, _, base = stores[0]
+        line, stores = stores[: 64 // size], stores[64 // size :]
+        first = min(offset for _, offset, _ in line)
+        assert sorted(line) == [(size, first + offset, base) for offset in range(0, 64, size)]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")

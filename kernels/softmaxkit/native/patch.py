@@ -97,14 +97,21 @@ class Patch:
 
     def work(self) -> Named:
         """Do the pass here. Returns what its reductions take in."""
-        terms_of = self.context.passes[self.turn.number].terms
-        terms = terms_of(self) if terms_of else {}
+        terms = self._terms()
         if self.context.is_last(self.turn):
             self.write(terms.pop("out"))
         if self.extent.live_steps is None:
             return terms
         live, reductions = self.extent.live_lanes(), self.context.reductions(self.turn)
         return {name: select(live, term, reductions[name].identity) for name, term in terms.items()}
+
+    def result(self) -> Value:
+        """Do the last pass here, and return the encoded result instead of storing it."""
+        return self._encode(self._terms()["out"])
+
+    def _terms(self) -> Named:
+        terms_of = self.context.passes[self.turn.number].terms
+        return terms_of(self) if terms_of else {}
 
     @cached_property
     def _kept(self) -> Value | None:
@@ -143,12 +150,15 @@ class Patch:
         return self.context.first_pass_with(name) == self.turn.number
 
     def write(self, value: Value) -> None:
-        walkers, target = self.context.walkers, self.context.target
-        plain_nans = not any(walker.dtype in ("f16", "f32", "f64") for walker in walkers.values())
         access = Access(self.context, "out", self.cursor["out"], self.extent)
         if self.prefetches and not self.context.variant.streams and self._is_first_with("out"):
             access.prefetch(writing=True)
-        access.store(conversions.encode(value, walkers["out"].dtype, target, plain_nans), self.streams)
+        access.store(self._encode(value), self.streams)
+
+    def _encode(self, value: Value) -> Value:
+        walkers = self.context.walkers
+        plain_nans = not any(walker.dtype in ("f16", "f32", "f64") for walker in walkers.values())
+        return conversions.encode(value, walkers["out"].dtype, self.context.target, plain_nans)
 
 
 class Accumulators:
