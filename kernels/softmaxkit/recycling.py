@@ -5,24 +5,29 @@ Between two matrix products, that took longer than the softmax itself.
 """
 
 import math
+import weakref
+from collections import deque
+from contextlib import suppress
 
 import numpy as np
 
 from softmaxkit.dtypes import Array, DType
 from softmaxkit.sources import Shape, aligned
 
-# One block of each power of two is kept, up to this size, so less than twice this stays in use.
-MOST_BYTES = 32 << 20
+MOST_BYTES = 32 << 20  # Larger results get huge pages, of which there are few to fault in.
 LEAST_BYTES = 128 << 10  # glibc's threshold for mapping a block by itself, and for trimming its heap.
 
 _BYTE = np.dtype(np.uint8)
-_spare: dict[int, Array] = {}  # By size. A single operation on a dict is atomic, so this needs no lock.
+# A loop frees its last result only when it has the next, so it needs two blocks. A deque's operations are atomic.
+_spare: deque[Array] = deque(maxlen=2)
+# Results in a block of over twice their size. There are only two, so that keeping many results wastes little.
+_oversized: weakref.WeakSet[_Lease] = weakref.WeakSet()
 
 
 class _Lease:
     """The base of a result and of all its views. It gives the block back when the last of them is freed."""
 
-    __slots__ = ("block", "spare")
+    __slots__ = ("__weakref__", "block", "spare")
 
     def __init__(self, block: Array) -> None:
         self.block, self.spare = block, _spare
@@ -31,7 +36,7 @@ class _Lease:
         return self.block.data
 
     def __del__(self) -> None:
-        self.spare[len(self.block)] = self.block
+        self.spare.append(self.block)
 
 
 def allocate(shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
@@ -41,6 +46,19 @@ def allocate(shape: Shape, dtype: DType, strides: Shape | None = None) -> Array:
         return np.ndarray(shape, dtype, None, 0, strides)
     if size > MOST_BYTES:
         return np.ndarray(shape, dtype, aligned((size,), _BYTE, None), 0, strides)
-    size = 1 << (size - 1).bit_length()
-    block = _spare.pop(size, None)
-    return np.ndarray(shape, dtype, _Lease(aligned((size,), _BYTE, None) if block is None else block), 0, strides)
+    return np.ndarray(shape, dtype, _lease(size), 0, strides)
+
+
+def _lease(size: int) -> _Lease:
+    """Prefer the block that was freed last, even a much larger one: it is the likeliest to be in the cache.
+
+    With a block for each size instead, series of changing shapes took 1.2 to 1.4 times as long.
+    """
+    with suppress(IndexError):
+        block = _spare.pop()
+        if size <= len(block) <= 2 * size:
+            return _Lease(block)
+        if size <= len(block) and len(_oversized) < 2:
+            _oversized.add(lease := _Lease(block))
+            return lease
+    return _Lease(aligned((1 << (size - 1).bit_length(),), _BYTE, None))

@@ -44,4 +44,12 @@ def test_what_is_kept_is_limited():
     sizes = [int(1.5**power) for power in range(20, 47)]
     results = [recycling.allocate((size,), np.dtype("u1")) for size in sizes * 3]
     del results
-    assert 0 < sum(map(len, recycling._spare.values())) < 64 << 20
+    assert 0 < sum(map(len, recycling._spare)) <= 64 << 20
+
+
+def test_small_results_that_are_kept_do_not_each_hold_a_large_block():
+    kept = []
+    for _ in range(20):
+        recycling.allocate((16 << 20,), np.dtype("u1"))
+        kept.append(recycling.allocate((200_000,), np.dtype("u1")))
+    assert sum(len(one.base.block) for one in kept) < 72 << 20

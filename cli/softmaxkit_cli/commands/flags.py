@@ -21,7 +21,8 @@ def option(flag: str, help: str, metavar: str | None = None, panel: str | None =
 
 AsJson = Annotated[bool, option("--json", "Print one JSON object instead of a report.")]
 Threads = Annotated[
-    int | None, option("--threads", "Threads to use. Default: one per core.", "N", min=1, max=MOST_THREADS)
+    int | None,
+    option("--threads", "Threads to use. Default: one per core, up to OMP_NUM_THREADS.", "N", min=1, max=MOST_THREADS),
 ]
 MaxMemory = Annotated[str, option("--max-memory", "Most tensor data to hold at once, such as 64M or 2G.", "SIZE")]
 DEFAULT_MEMORY = f"{DEFAULT_BUDGET >> 20}M"
