@@ -172,7 +172,10 @@ def test_a_feature_that_was_never_run_does_not_pass(command):
     assert "not run: " in command("cases", "kit", "--backend", "k.so:right").out.splitlines()[0]
 
 
-def test_ctrl_c_stops_a_parallel_batch_of_hung_kernels(spawn):
+def test_ctrl_c_stops_a_parallel_batch_of_hung_kernels(spawn, request):
+    # A background shell ignores SIGINT, and the batch would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     Path("hang.py").write_text("import time\ndef f(x):\n    open('started', 'w').close()\n    time.sleep(600)")
     Path("jobs.txt").write_text("".join(f"run x.npy --backend hang.py:f -o y{n}.npy\n" for n in range(4)))
     with spawn("batch", "jobs.txt", "-j", 2) as batch:
