@@ -16,6 +16,7 @@ from softmaxkit_cli.batches.lines import Task
 from softmaxkit_cli.errors import CommandError
 from softmaxkit_cli.records import Record
 
+CLEANING_SECONDS = 5  # The longest that an interrupted batch waits for a worker to remove its temporary files.
 TASKS_AHEAD = 32  # for each worker
 CLUSTER_TASKS_AHEAD = 512
 CLUSTER_PATIENCE_SECONDS = 30
@@ -64,7 +65,7 @@ def local(count: int) -> Iterator[Workers]:
         yield Workers(None, 1)
         return
     from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import get_context
+    from multiprocessing import active_children, get_context
 
     # The default, a fork server, starts no sooner and leaves its socket in the temporary folder if we are killed.
     executor = ProcessPoolExecutor(count, get_context("spawn"), _serve_parent)
@@ -72,6 +73,8 @@ def local(count: int) -> Iterator[Workers]:
         yield Workers(executor, TASKS_AHEAD * count, count)
     except KeyboardInterrupt:
         executor.terminate_workers()  # A job may hang, so it isn't waited for.
+        for worker in active_children():  # They end at once when we do, so they need time to remove their files first.
+            worker.join(CLEANING_SECONDS)
         raise
     finally:
         executor.shutdown(cancel_futures=True)
@@ -79,8 +82,14 @@ def local(count: int) -> Iterator[Workers]:
 
 def _serve_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the job removes its temporary files
+    signal.signal(signal.SIGTERM, _stop_job)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _stop_job(*_: object) -> None:
+    """Unwind the job, so that it removes its temporary files. The pool signals again once any worker has ended."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(1)
 
 
 def _end_with_parent() -> None:
