@@ -111,5 +111,5 @@ def test_the_error_shows_a_wrong_result():
 def test_series(command):
     backends.require("torch")
     record = command("bench", "--series", "--rounds", 3, "--json").record
-    assert len(record["series"]) == 5 and all(min(one["seconds"].values()) > 0 for one in record["series"])
+    assert len(record["series"]) == 11 and all(min(one["seconds"].values()) > 0 for one in record["series"])
     assert_refused(command("bench", "--series", "--causal"), "its own")

@@ -63,9 +63,9 @@ def test_an_unaligned_tensor_gets_a_kernel_of_its_own(launches):
 
 @pytest.mark.long
 def test_registers_hold_the_patch(launches):
-    """The fullest kernels spill a few words, and which do depends on Triton's version."""
+    """With Triton 3.9, four kernels spill 8 or 16 bytes. Which ones do depends on its version."""
     for one in launches:
-        assert one["spilled"] <= (96 if one["case"].startswith("log-32768") else 16 * ("f64" in one["case"])), one
+        assert one["spilled"] <= 16, one
 
 
 @pytest.mark.long
