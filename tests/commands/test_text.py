@@ -164,6 +164,12 @@ def test_a_shape_decides_between_two_readings(command, text, readings):
         ("1e999 2", "too large"),
         ("just words", "no line that starts with a number"),
         ("1 2\0\0\1", "binary"),
+        # What a data frame adds or drops is never taken silently.
+        ('""\n0.5\n0.25\n', "line 1 has an empty cell"),
+        ("a,b\n2,0.5,1.5\n5,1.25,0.75\n", "may be an index"),
+        ("step,a,b\n0,0.5,1.5\n", "may be an index"),
+        (",index,a,b\n0,7,0.5,1.5\n1,3,1.25,0.75\n", "may be an index"),
+        ("1,2,3\n0.5,1.5,2.5\n", "may be a header"),
     ],
 )
 def test_text_that_is_broken_says_why(command, text, message):
@@ -269,22 +275,6 @@ def test_typed_logits_are_exact(command):
     Path("x.txt").write_text("1.5 2.0 3.0")
     np.save("y.npy", sk.softmax(np.array([1.51, 2, 3], np.float32)))
     assert command("check", "x.txt", "y.npy").status == 1
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ('""\n0.5\n0.25\n', "line 1 has an empty cell"),
-        ("a,b\n2,0.5,1.5\n5,1.25,0.75\n", "may be an index"),
-        ("step,a,b\n0,0.5,1.5\n", "may be an index"),
-        (",index,a,b\n0,7,0.5,1.5\n1,3,1.25,0.75\n", "may be an index"),
-        ("1,2,3\n0.5,1.5,2.5\n", "may be a header"),
-    ],
-)
-def test_what_a_data_frame_adds_or_drops_is_never_taken_silently(command, text, reason):
-    Path("x.csv").write_text(text)
-    outcome = command("run", "x.csv")
-    assert outcome.status == 2 and reason in " ".join(outcome.err.split())
 
 
 def test_the_sign_for_infinity(command):
